@@ -1,0 +1,49 @@
+"""Which architecture runs a device's tensors."""
+
+import functools
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+COMPUTE_UNITS = {"gfx950": 256, "sm_90": 132}
+
+
+@dataclass(frozen=True)
+class Target:
+    """`arch` is "cpu", an AMD name such as "gfx950", or an NVIDIA one such as "sm_90"."""
+
+    arch: str
+    compute_units: int = 1
+    # Why aiter cannot be used. Importing it is slow, so it counts as present until a route needs it.
+    aiter_missing: str | None = None
+
+
+def named_target(arch: str) -> Target:
+    """The usual chip of an architecture, for asking about a GPU that is not in this machine."""
+    return Target(arch, COMPUTE_UNITS.get(arch, 1 if arch == "cpu" else 128))
+
+
+def active_triton_driver() -> Any:
+    """Triton's driver if it has one already. Asking Triton to make one raises where there is no GPU."""
+    module = sys.modules.get("triton.runtime.driver")
+    return getattr(getattr(module, "driver", None), "_active", None)
+
+
+def target_of(device: torch.device) -> Target:
+    if device.type == "cuda":
+        return _gpu_target(torch.cuda.current_device() if device.index is None else device.index)
+    driver = active_triton_driver()
+    if driver is not None and driver.get_active_torch_device() == device:
+        claimed = driver.get_current_target()
+        if claimed.backend == "hip":
+            return named_target(claimed.arch)
+    return named_target("cpu")
+
+
+@functools.cache
+def _gpu_target(index: int) -> Target:
+    gpu = torch.cuda.get_device_properties(index)
+    arch = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+    return Target(arch, gpu.multi_processor_count)
