@@ -1,0 +1,1 @@
+"""The sm_90 kernels, in CUDA C++, and their launchers."""

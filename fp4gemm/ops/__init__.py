@@ -1,0 +1,1 @@
+"""`linear` and `moe`: check the arguments, pick a route, launch."""

@@ -1,0 +1,103 @@
+"""Argument checks that `linear` and `moe` share. All run before anything is launched or written."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from fp4gemm.format.tensor import MXFP4Tensor, check_rounding, describe
+from fp4gemm.problem import ACTIVATION_DTYPES, PRECISIONS
+from fp4gemm.routing.route import Choice
+
+# All that a plan knows of a tensor. Calls with equal signatures are checked and routed once.
+Signature = tuple[torch.Size, torch.dtype, torch.device]
+WeightSignature = tuple[torch.Size, str, torch.device]
+LARGEST_SIZE = 2**31 - 1024  # kernels count rows and columns in 32 bits, tile padding included
+
+
+def signature_of(name: str, tensor: torch.Tensor) -> Signature:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} is {describe(tensor)}; it must be a torch.Tensor")
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def weight_signature_of(name: str, weight: MXFP4Tensor) -> WeightSignature:
+    if not isinstance(weight, MXFP4Tensor):
+        raise TypeError(f"{name} is {describe(weight)}; it must be an MXFP4Tensor, from fp4gemm.quantize")
+    return weight.shape, weight.layout, weight.data.device
+
+
+def check_options(precision: object, rounding: object, route: object) -> None:
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision is {precision!r}; it must be 'a4w4' or 'a16w4'")
+    check_rounding(rounding)
+    if route is not None and not isinstance(route, str | Choice):
+        raise TypeError(f"route is {describe(route)}; it must be a route's name, a Choice or None")
+
+
+def check_activations(x: Signature, name: str, weight: WeightSignature) -> int:
+    """Checks x against the weight that it meets first, and returns its number of rows."""
+    shape, dtype, device = x
+    if dtype not in ACTIVATION_DTYPES:
+        raise TypeError(f"x has dtype {dtype}; it must be torch.bfloat16 or torch.float16")
+    check_device(name, weight[2], device)
+    k = weight[0][-1]
+    if shape[-1:] != (k,):
+        raise ValueError(f"x has shape {list(shape)}; {name} has K = {k}, so x must be [..., {k}]")
+    rows = shape[:-1].numel()
+    if max(rows, *weight[0]) > LARGEST_SIZE:
+        raise ValueError(
+            f"x has {rows} rows and {name} is {list(weight[0])}; no size may pass {LARGEST_SIZE}"
+        )
+    return rows
+
+
+def check_device(name: str, device: torch.device, x_device: torch.device) -> None:
+    if device != x_device:
+        raise ValueError(f"x is on {x_device} and {name} is on {device}; they must be on one device")
+
+
+def checked_dtype(
+    name: str, tensor: Signature, shape: Sequence[int], dtypes: Sequence[torch.dtype], device: torch.device
+) -> torch.dtype:
+    if tensor[0] != tuple(shape):
+        raise ValueError(f"{name} has shape {list(tensor[0])}; it must be {list(shape)}")
+    if tensor[1] not in dtypes:
+        raise TypeError(f"{name} has dtype {tensor[1]}; it must be {' or '.join(map(str, dtypes))}")
+    check_device(name, tensor[2], device)
+    return tensor[1]
+
+
+def checked_bias(name: str, bias: Signature | None, shape: Sequence[int], x: Signature) -> torch.dtype | None:
+    return None if bias is None else checked_dtype(name, bias, shape, (x[1], torch.float32), x[2])
+
+
+def write_out(
+    out: torch.Tensor,
+    shape: Sequence[int],
+    inputs: dict[str, torch.Tensor | None],
+    compute: Callable[[torch.Tensor], object],
+) -> torch.Tensor:
+    """Checks the caller's `out`, then has `compute` fill it, through a dense tensor if it is not one."""
+    x = inputs["x"]
+    assert x is not None
+    checked_dtype("out", signature_of("out", out), shape, (x.dtype,), x.device)
+    if any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)):
+        raise ValueError(f"out has strides {list(out.stride())}; its elements must not share memory")
+    for name, tensor in inputs.items():
+        if tensor is not None and _overlaps(_byte_span(out), _byte_span(tensor)):
+            raise ValueError(f"out lies in the same memory as {name}; inputs are never modified")
+    if out.is_contiguous() and out.data_ptr() % 16 == 0:
+        compute(out)
+        return out
+    dense = x.new_empty(shape)
+    compute(dense)
+    return out.copy_(dense)
+
+
+def _byte_span(tensor: torch.Tensor) -> range:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize if tensor.numel() else 0)
+
+
+def _overlaps(first: range, second: range) -> bool:
+    return max(first.start, second.start) < min(first.stop, second.stop)

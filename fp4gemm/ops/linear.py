@@ -1,0 +1,97 @@
+"""The eager `linear`. A repeated call costs one cache lookup, one allocation and its launches."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from fp4gemm.format.rounding import DEFAULT_ROUNDING, Rounding
+from fp4gemm.format.tensor import MXFP4Tensor, dense_aligned
+from fp4gemm.ops.checks import (
+    Signature,
+    WeightSignature,
+    check_activations,
+    check_options,
+    checked_bias,
+    signature_of,
+    weight_signature_of,
+    write_out,
+)
+from fp4gemm.ops.planning import PLANS_KEPT, build_launcher, routing_state
+from fp4gemm.problem import LinearLauncher, LinearProblem
+from fp4gemm.routing.route import Choice
+
+
+class LinearPlan(NamedTuple):
+    out_shape: tuple[int, ...]
+    launch: LinearLauncher | None  # None when there are no rows
+
+
+def check_linear(
+    x: Signature, w: WeightSignature, bias: Signature | None, precision: str, rounding: Rounding
+) -> LinearProblem:
+    if len(w[0]) != 2:
+        raise ValueError(f"w has shape {list(w[0])}; linear needs one matrix, [N, K]")
+    m, (n, k) = check_activations(x, "w", w), w[0]
+    return LinearProblem(m, n, k, precision, x[1], w[1], rounding, checked_bias("bias", bias, (n,), x))
+
+
+@functools.lru_cache(PLANS_KEPT)
+def plan_linear(
+    x: Signature,
+    w: WeightSignature,
+    bias: Signature | None,
+    precision: str,
+    rounding: Rounding,
+    route: str | Choice | None,
+    state: Any,
+) -> LinearPlan:
+    problem = check_linear(x, w, bias, precision, rounding)
+    return LinearPlan((*x[0][:-1], problem.n), build_launcher(problem, x[2], route) if problem.m else None)
+
+
+def eager_linear(
+    x: torch.Tensor,
+    w: MXFP4Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    precision: str = "a4w4",
+    rounding: Rounding = DEFAULT_ROUNDING,
+    route: str | Choice | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    check_options(precision, rounding, route)
+    signature = signature_of("x", x)
+    shape, launch = plan_linear(
+        signature,
+        weight_signature_of("w", w),
+        None if bias is None else signature_of("bias", bias),
+        precision,
+        rounding,
+        route,
+        routing_state(signature[2]),
+    )
+    if out is None:
+        return _run_linear(launch, x, w, bias, x.new_empty(shape))
+    inputs = {"x": x, "w": w.data, "w's scales": w.scales, "bias": bias}
+    return write_out(out, shape, inputs, functools.partial(_run_linear, launch, x, w, bias))
+
+
+def _run_linear(
+    launch: LinearLauncher | None,
+    x: torch.Tensor,
+    w: MXFP4Tensor,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+) -> torch.Tensor:
+    if launch is None:
+        return out
+    if x.is_cuda and x.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(x.device):
+            return _run_linear(launch, x, w, bias, out)
+    x, bias = dense_aligned(x), None if bias is None else bias.contiguous()
+    if x.dim() == 2:
+        launch(x, w, bias, out)
+    else:
+        launch(x.view(-1, w.shape[1]), w, bias, out.view(-1, w.shape[0]))
+    return out

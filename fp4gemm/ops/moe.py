@@ -1,0 +1,160 @@
+"""The eager `moe`. Long inputs are worked in chunks of tokens, which bounds every route's scratch."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fp4gemm.format.rounding import DEFAULT_ROUNDING, Rounding
+from fp4gemm.format.tensor import MXFP4Tensor, dense_aligned, describe
+from fp4gemm.ops.checks import (
+    Signature,
+    WeightSignature,
+    check_activations,
+    check_device,
+    check_options,
+    checked_bias,
+    checked_dtype,
+    signature_of,
+    weight_signature_of,
+    write_out,
+)
+from fp4gemm.ops.planning import PLANS_KEPT, build_launcher, routing_state
+from fp4gemm.problem import PLAIN_SWIGLU, MoeLauncher, MoeOperands, MoeProblem, SwiGLU
+from fp4gemm.routing.route import Choice
+
+CHUNK_TOKENS = 8192
+CHUNK_SLOTS = 81920  # tokens x top_k
+MOST_EXPERTS = 4096
+_ID_DTYPES = (torch.int32, torch.int64)
+
+# x, gate_up, down, topk_weights, topk_ids, gate_up_bias, down_bias, expert_map
+MoeSignatures = tuple[
+    Signature,
+    WeightSignature,
+    WeightSignature,
+    Signature,
+    Signature,
+    Signature | None,
+    Signature | None,
+    Signature | None,
+]
+
+
+def moe_signatures(operands: MoeOperands) -> MoeSignatures:
+    x, gate_up, down, topk_weights, topk_ids, gate_up_bias, down_bias, expert_map = operands
+    return (
+        signature_of("x", x),
+        weight_signature_of("gate_up", gate_up),
+        weight_signature_of("down", down),
+        signature_of("topk_weights", topk_weights),
+        signature_of("topk_ids", topk_ids),
+        None if gate_up_bias is None else signature_of("gate_up_bias", gate_up_bias),
+        None if down_bias is None else signature_of("down_bias", down_bias),
+        None if expert_map is None else signature_of("expert_map", expert_map),
+    )
+
+
+def check_moe(
+    signatures: MoeSignatures, precision: str, rounding: Rounding, activation: SwiGLU
+) -> MoeProblem:
+    x, gate_up, down, weights, ids, gate_up_bias, down_bias, expert_map = signatures
+    device = x[2]
+    if len(down[0]) != 3 or gate_up[0] != (down[0][0], 2 * down[0][2], down[0][1]):
+        raise ValueError(
+            f"gate_up has shape {list(gate_up[0])} and down {list(down[0])}; "
+            "they must be [E, 2 * I, H] and [E, H, I]"
+        )
+    experts, hidden, inter = down[0]
+    if experts > MOST_EXPERTS:
+        raise ValueError(f"gate_up has {experts} experts; a bank may hold at most {MOST_EXPERTS}")
+    tokens = check_activations(x, "gate_up", gate_up)
+    check_device("down", down[2], device)
+    if gate_up[1] != down[1]:
+        raise ValueError(
+            f"gate_up's layout is {gate_up[1]!r} and down's {down[1]!r}; prepare both or neither"
+        )
+    if len(ids[0]) != len(x[0]) or not 1 <= ids[0][-1] <= MOST_EXPERTS:
+        raise ValueError(
+            f"topk_ids has shape {list(ids[0])}; it must be {[*x[0][:-1], 'top_k']}, "
+            f"with top_k from 1 to {MOST_EXPERTS}"
+        )
+    if expert_map is not None and (len(expert_map[0]) != 1 or 0 in expert_map[0]):
+        raise ValueError(f"expert_map has shape {list(expert_map[0])}; it must hold one index for each id")
+    slots = (*x[0][:-1], ids[0][-1])
+    return MoeProblem(
+        tokens,
+        inter,
+        hidden,
+        experts,
+        slots[-1],
+        precision,
+        x[1],
+        down[1],
+        rounding,
+        activation,
+        checked_dtype("topk_weights", weights, slots, (torch.float32, torch.bfloat16, torch.float16), device),
+        checked_dtype("topk_ids", ids, slots, _ID_DTYPES, device),
+        checked_bias("gate_up_bias", gate_up_bias, (experts, 2 * inter), x),
+        checked_bias("down_bias", down_bias, (experts, hidden), x),
+        expert_map and checked_dtype("expert_map", expert_map, expert_map[0], _ID_DTYPES, device),
+    )
+
+
+@functools.lru_cache(PLANS_KEPT)
+def plan_moe(
+    signatures: MoeSignatures,
+    precision: str,
+    rounding: Rounding,
+    activation: SwiGLU,
+    route: str | Choice | None,
+    state: Any,
+) -> tuple[tuple[slice, MoeLauncher], ...]:
+    """Each chunk of tokens, with its launcher."""
+    problem = check_moe(signatures, precision, rounding, activation)
+    step = min(CHUNK_TOKENS, CHUNK_SLOTS // problem.top_k)
+    sizes = {start: min(step, problem.m - start) for start in range(0, problem.m, step)}
+    launchers = {m: build_launcher(replace(problem, m=m), signatures[0][2], route) for m in {*sizes.values()}}
+    return tuple((slice(start, start + m), launchers[m]) for start, m in sizes.items())
+
+
+def eager_moe(
+    x: torch.Tensor,
+    gate_up: MXFP4Tensor,
+    down: MXFP4Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    *,
+    precision: str = "a4w4",
+    rounding: Rounding = DEFAULT_ROUNDING,
+    activation: SwiGLU = PLAIN_SWIGLU,
+    gate_up_bias: torch.Tensor | None = None,
+    down_bias: torch.Tensor | None = None,
+    expert_map: torch.Tensor | None = None,
+    route: str | Choice | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    check_options(precision, rounding, route)
+    if not isinstance(activation, SwiGLU):
+        raise TypeError(f"activation is {describe(activation)}; it must be an fp4gemm.SwiGLU")
+    operands = MoeOperands(x, gate_up, down, topk_weights, topk_ids, gate_up_bias, down_bias, expert_map)
+    signatures = moe_signatures(operands)
+    chunks = plan_moe(signatures, precision, rounding, activation, route, routing_state(x.device))
+    if out is None:
+        return _run_moe(chunks, operands, x.new_empty(x.shape))
+    inputs: dict[str, Any] = {**operands._asdict(), "gate_up": gate_up.data, "down": down.data}
+    return write_out(out, x.shape, inputs, functools.partial(_run_moe, chunks, operands))
+
+
+def _run_moe(
+    chunks: tuple[tuple[slice, MoeLauncher], ...], operands: MoeOperands, out: torch.Tensor
+) -> torch.Tensor:
+    x, gate_up, down, weights, ids, *optional = operands
+    x, result = dense_aligned(x).view(-1, x.shape[-1]), out.view(-1, x.shape[-1])
+    weights, ids = (slots.contiguous().view(-1, ids.shape[-1]) for slots in (weights, ids))
+    optional = [None if tensor is None else tensor.contiguous() for tensor in optional]
+    with torch.cuda.device(x.get_device()):
+        for rows, launch in chunks:
+            launch(MoeOperands(x[rows], gate_up, down, weights[rows], ids[rows], *optional), result[rows])
+    return out

@@ -1,0 +1,96 @@
+"""What a call asks for, without its data: all that the router and the kernel builders may depend on."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from fp4gemm.format.rounding import DEFAULT_ROUNDING, Rounding
+from fp4gemm.format.tensor import MXFP4Tensor
+
+PRECISIONS = ("a4w4", "a16w4")
+ACTIVATION_DTYPES = (torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SwiGLU:
+    """`g * sigmoid(alpha * g) * (u + up_offset)`, with `g = min(gate, limit)`, `u = clamp(up, ±limit)`."""
+
+    alpha: float = 1.0
+    limit: float | None = None
+    up_offset: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name in ("alpha", "up_offset") if self.limit is None else ("alpha", "up_offset", "limit"):
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, int | float):
+                raise TypeError(f"SwiGLU's {name} is {value!r}; it must be a number")
+            if not math.isfinite(value):
+                raise ValueError(f"SwiGLU's {name} is {value}; it must be finite")
+        if self.limit is not None and self.limit <= 0:
+            raise ValueError(f"SwiGLU's limit is {self.limit}; it must be positive, or None for no limit")
+
+
+PLAIN_SWIGLU = SwiGLU()
+
+
+@dataclass(frozen=True)
+class LinearProblem:
+    """`y[m, n] = x[m, k] @ w[n, k].T + bias`. `bias` is the bias's dtype, or None without one."""
+
+    op: ClassVar[str] = "linear"
+    m: int
+    n: int
+    k: int
+    precision: str = "a4w4"
+    dtype: torch.dtype = torch.bfloat16
+    layout: str = "plain"
+    rounding: Rounding = DEFAULT_ROUNDING
+    bias: torch.dtype | None = None
+
+
+@dataclass(frozen=True)
+class MoeProblem:
+    """`m` tokens of hidden size `k`, each sent to `top_k` of `experts` experts of intermediate size `n`.
+
+    The last five fields are the dtypes of those operands, or None where one is not given.
+    """
+
+    op: ClassVar[str] = "moe"
+    m: int
+    n: int
+    k: int
+    experts: int
+    top_k: int
+    precision: str = "a4w4"
+    dtype: torch.dtype = torch.bfloat16
+    layout: str = "plain"
+    rounding: Rounding = DEFAULT_ROUNDING
+    activation: SwiGLU = PLAIN_SWIGLU
+    topk_weights: torch.dtype = torch.float32
+    topk_ids: torch.dtype = torch.int32
+    gate_up_bias: torch.dtype | None = None
+    down_bias: torch.dtype | None = None
+    expert_map: torch.dtype | None = None
+
+
+Problem = LinearProblem | MoeProblem
+
+
+class MoeOperands(NamedTuple):
+    x: torch.Tensor
+    gate_up: MXFP4Tensor
+    down: MXFP4Tensor
+    topk_weights: torch.Tensor
+    topk_ids: torch.Tensor
+    gate_up_bias: torch.Tensor | None = None
+    down_bias: torch.Tensor | None = None
+    expert_map: torch.Tensor | None = None
+
+
+# A launcher is built once for a problem and then writes `out`, its last argument. It is given checked,
+# contiguous tensors on the current device. x and out are 2-D, 16-byte aligned and have at least one row.
+LinearLauncher = Callable[[torch.Tensor, MXFP4Tensor, torch.Tensor | None, torch.Tensor], None]
+MoeLauncher = Callable[[MoeOperands, torch.Tensor], None]

@@ -1,0 +1,69 @@
+"""Picks a route: the caller's, or the first matching row's, or the architecture's rule's."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from fp4gemm.problem import Problem
+from fp4gemm.routing.registry import route_sets
+from fp4gemm.routing.route import Choice, Config, Route
+from fp4gemm.routing.table import Row
+from fp4gemm.target import Target
+
+
+@dataclass(frozen=True)
+class Decision:
+    route: Route
+    config: Config
+    row: Row | None = None
+
+    @property
+    def choice(self) -> Choice:
+        return Choice(self.route.name, self.config, self.route.form)
+
+
+def routes_for(op: str, arch: str) -> list[Route]:
+    return [route for routes in route_sets(arch) for route in routes.routes if route.op == op]
+
+
+def decide(
+    problem: Problem, target: Target, rows: Sequence[Row], forced: str | Choice | None = None
+) -> Decision:
+    if forced is not None:
+        return _decide_forced(problem, target, forced)
+    route, row = next(
+        offer for offer in _offers(problem, target, rows) if not offer[0].declines(problem, target)
+    )
+    try:
+        return Decision(route, route.configure(row.config if row else {}, problem, target), row)
+    except ValueError as error:
+        raise ValueError(f"{row.origin if row else 'the routing rule'}: {error}") from None
+
+
+def _offers(problem: Problem, target: Target, rows: Sequence[Row]) -> Iterator[tuple[Route, Row | None]]:
+    """Routes in the order that they are asked. The last is `torch`, which declines nothing."""
+    routes = routes_for(problem.op, target.arch)
+    for row in rows:
+        if row.matches(problem, target.arch):
+            yield next(route for route in routes if route.name == row.route), row
+    for route_set in route_sets(target.arch):
+        for name in route_set.rule(problem, target):
+            if route := route_set.find(problem.op, name):
+                yield route, None
+
+
+def _decide_forced(problem: Problem, target: Target, forced: str | Choice) -> Decision:
+    routes = routes_for(problem.op, target.arch)
+    if isinstance(forced, Choice):
+        name, given = forced.route, forced.config
+        routes = [route for route in routes if route.form == forced.form]
+    else:
+        name, given = forced, {}
+    named = [route for route in routes if route.name == name]
+    if not named:
+        form = f"{forced.form} " if isinstance(forced, Choice) else ""
+        known = ", ".join(dict.fromkeys(route.name for route in routes)) or "none"
+        raise ValueError(f"route is {name!r}; the {form}{problem.op} routes on {target.arch} are: {known}")
+    for route in named:
+        if not route.declines(problem, target):
+            return Decision(route, route.configure(given, problem, target))
+    raise ValueError(f"route {name!r} cannot run this call: {named[0].declines(problem, target)}")
