@@ -1,0 +1,36 @@
+"""The `fp4gemm` command. Each subcommand imports what is slow or optional only when it runs."""
+
+from typing import Any
+
+import typer
+from typer.core import TyperGroup
+
+
+class OneLineErrors(TyperGroup):
+    """The library raises these errors for bad input, with messages written to stand without a traceback."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (ValueError, OSError, ImportError) as error:
+            if ctx.params["traceback"]:
+                raise
+            named = isinstance(error, OSError) and error.filename
+            typer.echo(f"error: {f'{error.filename}: {error.strerror}' if named else error}", err=True)  # type: ignore[union-attr]
+            raise typer.Exit(1) from None
+
+
+app = typer.Typer(
+    cls=OneLineErrors, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
+
+
+@app.callback()
+def options(traceback: bool = typer.Option(False, "--traceback", help="Show where an error arose.")) -> None:
+    """MXFP4 linear and MoE layers, routed to the best kernel for each GPU and shape."""
+
+
+def main() -> None:
+    app(prog_name="fp4gemm")
