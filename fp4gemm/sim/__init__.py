@@ -1,0 +1,31 @@
+"""A functional simulator of gfx950 (MI355X) machine code. See docs/simulator.md."""
+
+from fp4gemm.sim.aiter_kernels import fetch_aiter_kernels
+from fp4gemm.sim.context import gfx950
+from fp4gemm.sim.errors import (
+    MissingBarrier,
+    MissingTool,
+    MissingWait,
+    OutOfBounds,
+    SimulationError,
+    UnsupportedInstruction,
+)
+from fp4gemm.sim.report import Launch, Run
+from fp4gemm.sim.resources import COMPUTE_UNITS, LDS_LIMIT, InstructionCounts, Resources
+
+__all__ = [
+    "COMPUTE_UNITS",
+    "LDS_LIMIT",
+    "InstructionCounts",
+    "Launch",
+    "MissingBarrier",
+    "MissingTool",
+    "MissingWait",
+    "OutOfBounds",
+    "Resources",
+    "Run",
+    "SimulationError",
+    "UnsupportedInstruction",
+    "fetch_aiter_kernels",
+    "gfx950",
+]

@@ -1,0 +1,81 @@
+"""MFMA instructions. Products are summed in float64, and rounded once into the fp32 accumulator.
+
+For an n x n tile, lane l of A or B holds row l % n and the (l // n)-th run of K. Lane l of the accumulator
+holds column l % n, with rows dealt out four at a time: to a lane's registers, then to the next n lanes.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from fp4gemm.sim.decode import Instruction, Operand
+from fp4gemm.sim.errors import UnsupportedInstruction
+from fp4gemm.sim.isa.fp4 import FP4_VALUES, SCALE_VALUES
+from fp4gemm.sim.isa.operands import F32, U16, U32, Reader, reader
+from fp4gemm.sim.isa.registry import Step, models
+from fp4gemm.sim.waves import LANES, Waves
+
+_FP4_FORMAT = 4
+_BYTE = np.arange(256)
+# Both values of a byte as one item, so that a single look-up decodes it.
+_FP4_PAIRS = np.stack([FP4_VALUES[_BYTE & 15], FP4_VALUES[_BYTE >> 4]], axis=1).view(np.uint64)[:, 0]
+
+_DECODERS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "bf16": lambda data: (data.view(U16).astype(U32) << 16).view(F32),
+    "f16": lambda data: data.view(np.float16),
+    "f32": lambda data: data.view(F32),
+}
+
+
+def _accumulation(instruction: Instruction, size: int, product: Reader) -> Step:
+    """`product` gives [waves, size, size] float64."""
+    destination, addend = instruction.operands[0], instruction.operands[3]
+    read_constant = reader(addend, F32)
+
+    def step(waves: Waves) -> None:
+        tile = product(waves).reshape(waves.count, -1, LANES // size, 4, size)
+        registers = tile.transpose(1, 3, 0, 2, 4).reshape(destination.count, waves.count, LANES)
+        total = registers + (
+            waves.vectors(addend).view(F32) if addend.kind == "vector" else read_constant(waves)
+        )
+        waves.overwrite_vectors(destination.first, total.astype(F32).view(U32))
+
+    return step
+
+
+@models(r"v_mfma_f32_(16|32)x\1x\d+_?(bf16|f16|f32)")
+def multiply(instruction: Instruction, side: str, type_name: str) -> Step:
+    size, decode = int(side), _DECODERS[type_name]
+    a, b = instruction.operands[1:3]
+    if a.kind != "vector" or b.kind != "vector":
+        raise UnsupportedInstruction("A and B must be registers")
+
+    def rows(waves: Waves, operand: Operand) -> np.ndarray:
+        runs = decode(waves.lane_bytes(operand)).reshape(waves.count, LANES // size, size, -1)
+        return runs.transpose(0, 2, 1, 3).astype(np.float64, order="C").reshape(waves.count, size, -1)
+
+    return _accumulation(instruction, size, lambda waves: rows(waves, a) @ rows(waves, b).transpose(0, 2, 1))
+
+
+@models(r"v_mfma(_scale)?_f32_(16|32)x\2x\d+_f8f6f4")
+def multiply_scaled(instruction: Instruction, scaled: str | None, side: str) -> Step:
+    """Each lane holds one block of 32 values, and its scale in the byte that op_sel and op_sel_hi number."""
+    if instruction.take("cbsz") != _FP4_FORMAT or instruction.take("blgp") != _FP4_FORMAT:
+        raise UnsupportedInstruction("only FP4 operands (cbsz:4 blgp:4) are modelled")
+    size, (a, b) = int(side), instruction.operands[1:3]
+    low_bits, high_bits = instruction.take("op_sel", [0, 0]), instruction.take("op_sel_hi", [1, 1])
+    scales = instruction.operands[4:] if scaled else [Operand("constant", value=0x7F7F7F7F)] * 2
+    scale_readers = [reader(scales[at], U32, f"BYTE_{low_bits[at] + 2 * high_bits[at]}") for at in range(2)]
+
+    def product(waves: Waves) -> np.ndarray:
+        blocks = (waves.count, LANES // size, size)
+        left, right = (
+            _FP4_PAIRS.take(waves.lane_bytes(each)).view(F32).reshape(*blocks, 32) for each in (a, b)
+        )
+        left_scale, right_scale = (
+            SCALE_VALUES.take(waves.spread(read(waves))).reshape(blocks) for read in scale_readers
+        )
+        sums = left @ right.transpose(0, 1, 3, 2)  # exact in float32
+        return np.einsum("wkij,wki,wkj->wij", sums.astype(np.float64), left_scale, right_scale)
+
+    return _accumulation(instruction, size, product)

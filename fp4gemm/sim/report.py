@@ -1,0 +1,85 @@
+"""The record of what was launched, and what it executed and moved."""
+
+import weakref
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+
+from fp4gemm.sim.resources import InstructionCounts, Resources
+
+
+def extent(tensor: torch.Tensor) -> range:
+    """The host addresses from a tensor's first byte to its last."""
+    if tensor.numel() == 0:
+        return range(0)
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+
+
+class Traffic:
+    """The bytes that one launch moved through one tensor argument, counted lane by lane."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        # Addresses are reused once a tensor is freed, so the storage's identity counts too.
+        self._storage = weakref.ref(tensor.untyped_storage())
+        self._extent = extent(tensor)
+        self.read_by_width: Counter[int] = Counter()
+        self.written = 0
+
+    def concerns(self, tensor: torch.Tensor | None) -> bool:
+        if tensor is None:
+            return True
+        own, other = self._extent, extent(tensor)
+        return (
+            self._storage() is tensor.untyped_storage() and own.start < other.stop and other.start < own.stop
+        )
+
+
+class _TrafficTotals:
+    """Totals over the arguments that overlap `tensor`, or over all arguments."""
+
+    def _traffic(self) -> list[Traffic]:
+        raise NotImplementedError
+
+    def load_widths(self, tensor: torch.Tensor | None = None) -> Counter[int]:
+        """Bytes a lane -> the bytes read by loads of that width."""
+        return sum((each.read_by_width for each in self._traffic() if each.concerns(tensor)), Counter())
+
+    def bytes_read(self, tensor: torch.Tensor | None = None) -> int:
+        return self.load_widths(tensor).total()
+
+    def bytes_written(self, tensor: torch.Tensor | None = None) -> int:
+        return sum(each.written for each in self._traffic() if each.concerns(tensor))
+
+
+@dataclass
+class Launch(_TrafficTotals):
+    """One kernel launch. `instructions` counts an instruction once for each wave that executed it."""
+
+    name: str
+    grid: tuple[int, int, int]
+    resources: Resources = field(repr=False)
+    instructions: InstructionCounts = field(default_factory=InstructionCounts, repr=False)
+    traffic: list[Traffic] = field(default_factory=list, repr=False)
+
+    def _traffic(self) -> list[Traffic]:
+        return self.traffic
+
+
+@dataclass
+class Run(_TrafficTotals):
+    """Everything launched inside one `gfx950()` block."""
+
+    execute: bool = True
+    launches: list[Launch] = field(default_factory=list)
+
+    @property
+    def instructions(self) -> InstructionCounts:
+        total = InstructionCounts()
+        for launch in self.launches:
+            total.update(launch.instructions)
+        return total
+
+    def _traffic(self) -> list[Traffic]:
+        return [each for launch in self.launches for each in launch.traffic]

@@ -1,0 +1,86 @@
+"""`torch.cuda._compile_kernel`, with clang in place of hiprtc."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+
+from fp4gemm.sim.code_object import Kernel, load_kernels
+from fp4gemm.sim.errors import SimulationError
+from fp4gemm.sim.launch import Argument, Size, launch
+from fp4gemm.sim.report import Run
+from fp4gemm.sim.toolchain import compile_hip
+
+_runs: list[Run] = []  # of the open blocks, innermost last: callers keep kernels from one block to the next
+
+
+@contextmanager
+def simulated_hip(run: Run) -> Iterator[None]:
+    _runs.append(run)
+    try:
+        with mock.patch.object(torch.cuda, "_compile_kernel", compile_kernel):
+            yield
+    finally:
+        _runs.pop()
+
+
+class HipKernel:
+    """Called as torch's compiled kernels are: an int goes as 32 bits and a float as a double."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+
+    def __call__(
+        self,
+        grid: Size = (1, 1, 1),
+        block: Size = (1, 1, 1),
+        args: list[Any] | None = None,
+        shared_mem: int = 0,
+        stream: Any = None,
+    ) -> None:
+        name, parameters, values = self.kernel.name, self.kernel.parameters, args or []
+        if not _runs:
+            raise SimulationError(f"kernel {name} was compiled for the simulator; launch it in gfx950()")
+        if len(values) != len(parameters):
+            raise TypeError(f"kernel {name} takes {len(parameters)} arguments, not {len(values)}")
+        arguments = []
+        for position, (value, parameter) in enumerate(zip(values, parameters, strict=True)):
+            encoded = _encode(value)
+            size = len(encoded) if isinstance(encoded, bytes) else 8
+            if size != parameter[".size"]:
+                raise TypeError(
+                    f"argument {position} of kernel {name} is {parameter['.size']} bytes wide, "
+                    f"but torch passes a {type(value).__name__} as {size}"
+                )
+            arguments.append(Argument(str(position), parameter[".offset"], encoded))
+        sizes = (grid[0], grid[1], grid[2]), (block[0], block[1], block[2])
+        launch(_runs[-1], self.kernel, *sizes, arguments, shared_mem)
+
+
+def compile_kernel(
+    kernel_source: str,
+    kernel_name: str,
+    compute_capability: str | None = None,
+    cuda_include_dirs: list[str] | None = None,
+    nvcc_options: list[str] | None = None,
+) -> HipKernel:
+    if compute_capability is not None and not compute_capability.startswith("gfx950"):
+        raise ValueError(f"the simulator compiles for gfx950, not {compute_capability}")
+    options = (*(f"-I{folder}" for folder in cuda_include_dirs or []), *(nvcc_options or []))
+    kernels = load_kernels(compile_hip(kernel_source, options))
+    if kernel_name not in kernels:
+        raise ValueError(f'the source has no extern "C" kernel {kernel_name}; it has {sorted(kernels)}')
+    return HipKernel(kernels[kernel_name])
+
+
+def _encode(value: Any) -> torch.Tensor | bytes:
+    if isinstance(value, torch.Tensor):
+        return value
+    if isinstance(value, int):
+        return bytes(ctypes.c_int(value))
+    if isinstance(value, float):
+        return bytes(ctypes.c_double(value))
+    raise TypeError(f"a kernel argument is a tensor, an int or a float, not {type(value).__name__}")
