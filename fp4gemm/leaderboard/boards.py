@@ -1,0 +1,74 @@
+"""The two boards, as gpu-mode/reference-kernels defines them in problems/amd_202602."""
+
+from dataclasses import dataclass, replace
+
+from fp4gemm.leaderboard.entries import GEMM_ROUNDING, MOE_ROUNDING
+from fp4gemm.problem import LinearProblem, MoeProblem, Problem
+
+BOARD_GPU = "MI355X"
+
+
+@dataclass(frozen=True)
+class Board:
+    key: str  # its name on our command line
+    name: str  # its name on the server
+    tolerance: float  # both absolute and relative
+    time_limit_s: int
+    tests: tuple[Problem, ...]
+    benchmarks: tuple[Problem, ...]
+
+    @property
+    def op(self) -> str:
+        return self.tests[0].op
+
+
+def _gemm(m: int, n: int, k: int) -> Problem:
+    return LinearProblem(m, n, k, layout="aiter", rounding=GEMM_ROUNDING)
+
+
+def _moe(tokens: int, experts: int, hidden: int, inter: int, top_k: int) -> Problem:
+    """`experts` and `top_k` count the shared expert."""
+    return MoeProblem(tokens, inter, hidden, experts, top_k, layout="aiter", rounding=MOE_ROUNDING)
+
+
+GEMM_BOARD = Board(
+    "gemm",
+    "amd-mxfp4-mm",
+    tolerance=0.01,
+    time_limit_s=420,
+    tests=(_gemm(8, 2112, 7168), _gemm(16, 3072, 1536), _gemm(64, 3072, 1536), _gemm(256, 2880, 512)),
+    benchmarks=(
+        _gemm(4, 2880, 512),
+        _gemm(16, 2112, 7168),
+        _gemm(32, 4096, 512),
+        _gemm(32, 2880, 512),
+        _gemm(64, 7168, 2048),
+        _gemm(256, 3072, 1536),
+    ),
+)
+MOE_BOARD = Board(
+    "moe",
+    "amd-moe-mxfp4",
+    tolerance=0.05,
+    time_limit_s=540,
+    tests=(_moe(8, 257, 4096, 1024, 9), _moe(32, 33, 7168, 2048, 9), _moe(128, 65, 4096, 1536, 7)),
+    benchmarks=(
+        *(_moe(tokens, 257, 7168, 256, 9) for tokens in (16, 128, 512)),
+        *(_moe(tokens, 33, 7168, 512, 9) for tokens in (16, 128, 512)),
+        _moe(512, 33, 7168, 2048, 9),
+    ),
+)
+BOARDS = {board.key: board for board in (GEMM_BOARD, MOE_BOARD)}
+
+
+def cut_down(problem: Problem) -> Problem:
+    """A shape that the simulator runs in a moment. A GEMM keeps its K, which a row's splits depend on."""
+    if isinstance(problem, LinearProblem):
+        return replace(problem, m=min(problem.m, 32), n=64)
+    return replace(problem, m=8, n=256, k=256, experts=3, top_k=2)
+
+
+def shape_label(problem: Problem) -> str:
+    if isinstance(problem, LinearProblem):
+        return f"M={problem.m} N={problem.n} K={problem.k}"
+    return f"M={problem.m} E={problem.experts} H={problem.k} I={problem.n} top={problem.top_k}"

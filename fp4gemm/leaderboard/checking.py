@@ -1,0 +1,77 @@
+"""The whole of `submission check`, and the report that it prints."""
+
+import importlib.util
+import statistics
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from fp4gemm.leaderboard.boards import Board, shape_label
+from fp4gemm.leaderboard.harness import CaseReport, board_cases, run_cases
+from fp4gemm.leaderboard.rules import RulesBroken, check_rules, imports_fp4gemm, read_submission
+from fp4gemm.leaderboard.trials import SubmissionFailed, TrialSettings
+
+Echo = Callable[[str], None]
+
+
+class CheckOptions(NamedTuple):
+    board: Board | None
+    only: str | None
+    repeats: int
+    seed: int
+    simulate: bool
+    time_limit_s: int | None
+    kernelguard: bool
+
+
+def check_submission(path: Path, options: CheckOptions, echo: Echo) -> bool:
+    try:
+        source = read_submission(path)
+        board = check_rules(source, path.name, options.board, kernelguard=options.kernelguard)
+    except RulesBroken as broken:
+        echo(f"FAIL: the server would refuse {path}\n{textwrap.indent(str(broken), '  ')}")
+        return False
+    guard = "kernelguard" if options.kernelguard else "kernelguard not run"
+    echo(f"{board.name}: {path} meets the rules (size, header, banned word, {guard})")
+    try:
+        _run_and_report(source, board, options, echo)
+    except SubmissionFailed as failure:
+        echo(f"FAIL: {failure}")
+        return False
+    if imports_fp4gemm(source):
+        echo("warning: this file imports fp4gemm, which the server lacks; enter one from `submission build`")
+    echo("PASS")
+    return True
+
+
+def _run_and_report(source: str, board: Board, options: CheckOptions, echo: Echo) -> None:
+    simulated = options.simulate or not torch.cuda.is_available()
+    if simulated and importlib.util.find_spec("triton") is None:
+        raise ModuleNotFoundError("the simulator needs Triton; install fp4gemm with its `sim` extra")
+    place = "in the gfx950 simulator, cut down" if simulated else f"on {torch.cuda.get_device_name()}"
+    echo(f"Each shape runs {place}, with {options.repeats} sets of inputs.")
+    cases = board_cases(board, options.only)
+    width = max(len(shape_label(case.problem)) for case in cases)
+
+    def echo_row(kind: str, shape: str, route: str, used: str, *rest: str) -> None:
+        last = rest[0] if simulated else f"{rest[0]:>10}  {rest[1]:>10}"
+        echo(f"{kind:9}  {shape:{width}}  {route:9}  {used:>14}  {last}".rstrip())
+
+    echo_row("", "shape", "route", "tolerance used", *(("run as",) if simulated else ("first call", "time")))
+    settings = TrialSettings(board.tolerance, options.repeats, options.seed, simulated)
+    reports: list[CaseReport] = []
+    for report in run_cases(source, cases, settings, options.time_limit_s or board.time_limit_s):
+        (kind, problem), result, _ = report
+        times = f"{result.first_call_s:.1f} s", "" if result.time_us is None else f"{result.time_us:.1f} us"
+        used = f"{result.tolerance_used:.0%}"
+        echo_row(
+            kind, shape_label(problem), result.route or "-", used, *((result.shape,) if simulated else times)
+        )
+        reports.append(report)
+    if not simulated:
+        echo(f"cold start: {reports[-1].cold_start_s:.1f} s (the import and every first call, caches empty)")
+    if times_us := [report.result.time_us for report in reports if report.result.time_us is not None]:
+        echo(f"geomean: {statistics.geometric_mean(times_us):.2f} us")

@@ -1,0 +1,87 @@
+"""Draws each board's input tuple as its harness does, with the result that the torch definition gives."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from fp4gemm.format.layouts import Packed, shuffle_scales
+from fp4gemm.format.rounding import NAN_SCALE, Rounding
+from fp4gemm.format.tensor import MXFP4Tensor, quantize
+from fp4gemm.leaderboard.entries import BoardInput
+from fp4gemm.problem import LinearProblem, MoeOperands, MoeProblem, Problem
+from fp4gemm.reference import build_torch_linear, build_torch_moe
+from fp4gemm.target import target_of
+
+# The board's MoE weights step their scale up from a mantissa of 1.5, and these from just above it.
+MOE_WEIGHT_ROUNDING = Rounding(scale="rceil")
+
+
+class Trial(NamedTuple):
+    data: BoardInput
+    expected: torch.Tensor
+
+
+def draw_trial(problem: Problem, device: torch.device, seed: int) -> Trial:
+    generator = torch.Generator(device).manual_seed(seed)
+    if isinstance(problem, LinearProblem):
+        return _draw_gemm(problem, generator)
+    return _draw_moe(problem, generator)
+
+
+def _draw_gemm(problem: LinearProblem, generator: torch.Generator) -> Trial:
+    a, b = _normal(generator, problem.m, problem.k), _normal(generator, problem.n, problem.k)
+    weight = quantize(b, rounding=problem.rounding)
+    expected = a.new_empty(problem.m, problem.n)
+    build_torch_linear(problem, target_of(a.device))(a, weight, None, expected)
+    return Trial((a, b, _plain(weight)[0], *_shuffled(weight)), expected)
+
+
+def _draw_moe(problem: MoeProblem, generator: torch.Generator) -> Trial:
+    """One expert is shared: it has the last id, the last slot of every token, and a weight of 1."""
+    tokens, hidden, inter, routed = problem.m, problem.k, problem.n, problem.experts - 1
+    x = _normal(generator, tokens, hidden)
+    router = _normal(generator, routed, hidden) / math.sqrt(hidden)
+    scores, ids = (x @ router.T).softmax(-1).topk(problem.top_k - 1, sorted=False)
+    topk_weights = torch.nn.functional.pad(scores.float(), (0, 1), value=1)
+    topk_ids = torch.nn.functional.pad(ids.int(), (0, 1), value=routed)
+    banks = gate_up, down = [
+        quantize(_normal(generator, problem.experts, n, k).div_(math.sqrt(k)), rounding=MOE_WEIGHT_ROUNDING)
+        for n, k in ((2 * inter, hidden), (hidden, inter))
+    ]
+    config = {
+        "d_hidden": hidden,
+        "d_expert": inter,
+        "d_hidden_pad": hidden,
+        "d_expert_pad": inter,
+        "n_routed_experts": routed,
+        "n_shared_experts": 1,
+        "n_experts_per_token": problem.top_k - 1,
+        "total_top_k": problem.top_k,
+        "bs": tokens,
+    }
+    expected = torch.empty_like(x)
+    operands = MoeOperands(x, gate_up, down, topk_weights, topk_ids)
+    build_torch_moe(problem, target_of(x.device))(operands, expected)
+    # Both banks' codes, then both banks' scales: first plain, then shuffled.
+    weights = [
+        part for form in (_plain, _shuffled) for pair in zip(*map(form, banks), strict=True) for part in pair
+    ]
+    return Trial((x, *weights, topk_weights, topk_ids, config), expected)
+
+
+def _normal(generator: torch.Generator, *shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device=generator.device, generator=generator)
+
+
+def _plain(weight: MXFP4Tensor) -> Packed:
+    return weight.data.view(torch.float4_e2m1fn_x2), weight.scales.flatten(0, -2).view(torch.float8_e8m0fnu)
+
+
+def _shuffled(weight: MXFP4Tensor) -> Packed:
+    data, scales = weight.to_aiter()
+    # The board leaves the scales' padding uninitialised. NaN is the worst that it can hold.
+    padding = shuffle_scales(torch.ones_like(weight.scales).flatten(0, -2)) == 0
+    data, scales = data.view(torch.float4_e2m1fn_x2), scales.masked_fill(padding, NAN_SCALE)
+    data.is_shuffled = True  # type: ignore[attr-defined]  # aiter's MoE picks its kernel by this mark
+    return data, scales.view(torch.float8_e8m0fnu)
