@@ -1,0 +1,121 @@
+"""Every route that can run, as parameters for the `route` fixture. Select them by id: `-k native`."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import fp4gemm
+from fp4gemm import Choice, MXFP4Tensor
+from fp4gemm.kernels.aiter_bridge import why_aiter_is_missing
+from fp4gemm.routing.registry import NATIVE_ROUTES
+from fp4gemm.target import target_of
+
+GPU_ARCH = target_of(torch.device("cuda")).arch if torch.cuda.is_available() else None
+MARKS = {"cpu": (), "sim": pytest.mark.sim, "gpu": pytest.mark.gpu}
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Calls one route. Arguments may be on any device and in any layout; results come back on the CPU."""
+
+    place: str
+    name: str
+    form: str = "native"
+    layout: str | None = None  # None for whatever prepare() gives
+
+    def __str__(self):
+        form = self.form if self.place == "gpu" and self.name != "torch" else None
+        layout = self.layout if self.form == "portable" else None
+        return "-".join(part for part in (self.place, form, layout, self.name) if part)
+
+    @property
+    def device(self):
+        return "cuda" if self.place == "gpu" else "cpu"
+
+    @property
+    def arch(self):
+        return {"cpu": "cpu", "sim": "gfx950", "gpu": GPU_ARCH}[self.place]
+
+    @property
+    def choice(self):
+        return Choice(self.name, form=self.form)
+
+    def uses_fp8(self, precision):
+        on_hopper = (self.arch, self.form, precision) == ("sm_90", "native", "a4w4")
+        return on_hopper and self.name in ("two_pass", "two_stage")
+
+    def fit(self, n, k):
+        """The nearest N and K that the route takes. tests/aiter asserts that hip_asm declines the rest."""
+        return (n + -n % 32, k + -k % 256) if self.name == "hip_asm" else (n, k)
+
+    def put(self, value):
+        """A tensor on this device, or a weight on it and in this route's layout."""
+        if isinstance(value, MXFP4Tensor):
+            moved = value.to(self.device)
+            return moved.with_layout(self.layout) if self.layout else moved.prepare()
+        return value.to(self.device) if isinstance(value, torch.Tensor) else value
+
+    def launch(self, op, *args, **options):
+        """Passes the arguments as they are, and leaves the result on the device."""
+        return op(*args, **{"route": self.choice, **options})
+
+    def call(self, op, *args, **options):
+        return self.launch(op, *map(self.put, args), **{k: self.put(v) for k, v in options.items()}).cpu()
+
+    def linear(self, *args, **options):
+        return self.call(fp4gemm.linear, *args, **options)
+
+    def moe(self, *args, **options):
+        return self.call(fp4gemm.moe, *args, **options)
+
+    def results_unused(self):
+        """A block in which the simulator may compile and launch without executing."""
+        return fp4gemm.sim.gfx950(execute=False) if self.place == "sim" else nullcontext()
+
+
+def _runners(ours, aiters=()):
+    # Without a GPU the native ones are listed, and show as skipped.
+    native = ours if GPU_ARCH in (None, *NATIVE_ROUTES) else ()
+    if GPU_ARCH == "gfx950" and not why_aiter_is_missing():
+        native += aiters
+    return [
+        Runner("cpu", "torch", layout="plain"),
+        *(Runner("sim", name) for name in ours + aiters),
+        *(Runner("gpu", name) for name in native),
+        *(Runner("gpu", name, "portable", layout) for layout in ("plain", "aiter") for name in ours),
+        Runner("gpu", "torch", layout="plain"),
+    ]
+
+
+RUNNERS = {
+    "linear": _runners(("direct", "split_k", "two_pass"), ("hip_asm",)),
+    "moe": _runners(("two_stage",)),
+}
+PRECISIONS = ("a4w4", "a16w4")
+
+
+def on_routes(
+    op, *, places=("cpu", "sim", "gpu"), only=None, without=(), both_layouts=False, precisions=False
+):
+    """Runs a test on each route, and with `precisions` in each precision that the route takes.
+
+    The portable kernels are built for aiter's layout as well only where a test is about reading weights.
+    """
+    runners = [
+        runner
+        for runner in RUNNERS[op]
+        if runner.place in places
+        and runner.name not in without
+        and only in (None, runner.name)
+        and (both_layouts or runner.layout != "aiter")
+    ]
+    cases = [(runner,) for runner in runners]
+    if precisions:
+        cases = [(r, p) for r in runners for p in PRECISIONS if (r.name, p) != ("hip_asm", "a16w4")]
+    return pytest.mark.parametrize(
+        ("route", "precision")[: 1 + precisions],
+        [pytest.param(*case, id="-".join(map(str, case)), marks=MARKS[case[0].place]) for case in cases],
+        indirect=["route"],
+    )
