@@ -39,6 +39,7 @@ class Operand:
     negate: bool = False
     absolute: bool = False
     sign_extend: bool = False
+    indexable: bool = False  # the first source of a vector ALU instruction, which s_set_gpr_idx_on displaces
 
     @property
     def register_set(self) -> int:
@@ -71,7 +72,7 @@ class Line:
 
 
 class Instruction:
-    """A line with its arguments parsed. Its model takes each modifier that it honours; any left is an error."""
+    """A line with its arguments parsed. Its model takes each modifier it honours; any left is an error."""
 
     def __init__(self, line: Line) -> None:
         self.line = line
@@ -88,6 +89,8 @@ class Instruction:
                 self.modifiers[modifier[1]] = _parse_value(modifier[2] or modifier[3] or "1")
             else:
                 raise UnsupportedInstruction(f"unknown operand {token}")
+        if self.mnemonic.startswith("v_") and len(self.operands) > 1:
+            self.operands[1] = replace(self.operands[1], indexable=True)
 
     def take(self, modifier: str, default: Any = 0) -> Any:
         return self.modifiers.pop(modifier, default)
@@ -128,6 +131,7 @@ def _parse_operand(token: str) -> Operand | None:
     if re.fullmatch(r"-?\d+\.\d+", token):
         return Operand("constant", value=float(token))
     wrappers: list[tuple[str, dict[str, Any]]] = [
+        (r"lit\((.+)\)", {}),
         (r"-(.+)", {"negate": True}),
         (r"neg\((.+)\)", {"negate": True}),
         (r"\|(.+)\|", {"absolute": True}),

@@ -41,8 +41,8 @@ def launch(
     threads, most_threads = math.prod(block), kernel.metadata[".max_flat_workgroup_size"]
     if min(grid) < 1 or min(block) < 1 or threads > most_threads:
         raise SimulationError(
-            f"kernel {kernel.name}: cannot launch a grid of {grid} with blocks of {block}; every size must be "
-            f"positive, and a block at most {most_threads} threads"
+            f"kernel {kernel.name}: cannot launch a grid of {grid} with blocks of {block}; each size must "
+            f"be positive, and a block at most {most_threads} threads"
         )
     resources = resources_of(kernel, math.prod(grid), -(-threads // LANES), dynamic_lds)
     if resources.lds_bytes > LDS_LIMIT:

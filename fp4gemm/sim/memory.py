@@ -85,7 +85,7 @@ class GlobalMemory:
         if tensor.device.type != "cpu":
             raise ValueError(f"the simulator executes on CPU tensors, but {name} is on {tensor.device}")
         span = extent(tensor)
-        data = np.frombuffer((ctypes.c_uint8 * len(span)).from_address(span.start), np.uint8)
+        data = np.ctypeslib.as_array((ctypes.c_uint8 * len(span)).from_address(span.start))
         return self._map(name, data, span.start % 64, Traffic(tensor))
 
     def map_constant(self, name: str, data: bytes) -> int:

@@ -1,6 +1,7 @@
 """What a kernel needs and holds, read from its code without executing it."""
 
 import functools
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 
@@ -93,7 +94,7 @@ def _control_flow(kernel: Kernel) -> tuple[dict[int, range], dict[int, list[int]
     starts = sorted(
         {0, end, *(at + 1 for at in exits), *(to for targets in exits.values() for to in targets)}
     )
-    blocks = {start: range(start, stop) for start, stop in zip(starts, starts[1:], strict=False)}
+    blocks = {start: range(start, stop) for start, stop in itertools.pairwise(starts)}
 
     successors: dict[int, list[int]] = {}
     unvisited = [0]

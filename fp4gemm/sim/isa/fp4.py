@@ -15,7 +15,7 @@ SCALE_VALUES = np.append(2.0 ** np.arange(-127, 128), np.nan)  # of each e8m0 by
 
 
 def _code_table() -> np.ndarray:
-    """The code of every float32, by its sign, exponent, top two mantissa bits, and whether any other is set."""
+    """A float32's code, by its sign, exponent, top two mantissa bits, and whether any other is set."""
     keys = np.arange(1 << 12, dtype=U32)
     with np.errstate(invalid="ignore"):
         size = np.abs((keys << 20).view(F32))

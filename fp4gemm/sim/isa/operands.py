@@ -44,6 +44,8 @@ def bits_reader(operand: Operand, dtype: np.dtype = U32) -> Reader:
     if operand.kind == "vector":
         if wide:
             return lambda waves: waves.vector(first + 1).astype(U64) << 32 | waves.vector(first)
+        if operand.indexable:
+            return lambda waves: waves.vector(first + waves.source_index)
         return lambda waves: waves.vector(first)
     raise UnsupportedInstruction("`off` where a value is needed")
 

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -55,7 +56,7 @@ _WORD_OPERATIONS: dict[str, Function] = {
     "pack_lh_b32_b16": lambda a, b: a & 0xFFFF | b & 0xFFFF0000,
     "pack_hh_b32_b16": lambda a, b: a >> 16 | b & 0xFFFF0000,
 }
-_BRANCH_CONDITIONS: dict[str, Reader] = {
+_BRANCH_CONDITIONS: dict[str, Callable[[Waves], Any]] = {
     "branch": lambda waves: np.ones(1, bool),
     "cbranch_scc0": lambda waves: ~waves.scc,
     "cbranch_scc1": lambda waves: waves.scc,
@@ -226,7 +227,7 @@ def wait(instruction: Instruction) -> Step:
 
 @models("s_set_gpr_idx_(on|off)")
 def index_registers(instruction: Instruction, switch: str) -> Step:
-    """While this is on, the moves between it and `off` read a register further along."""
+    """While this is on, the first source of a vector instruction is a register further along."""
     if instruction.take("gpr_idx", "SRC0") != "SRC0":
         raise UnsupportedInstruction("only the first source can be indexed")
     read = reader(instruction.operands[0] if switch == "on" else Operand("constant"))

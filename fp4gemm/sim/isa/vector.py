@@ -1,6 +1,7 @@
 """Vector ALU instructions: how operands, modifiers and results surround the operations."""
 
 import functools
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -26,9 +27,8 @@ from fp4gemm.sim.isa.operations import OPERATIONS, Operation
 from fp4gemm.sim.isa.registry import Step, models, one_of
 from fp4gemm.sim.waves import Waves
 
-# These 16-bit instructions write one half of a register and keep the other. The older ones clear the top half.
-_KEEP_OTHER_HALF = ("v_mad_u16", "v_mad_i16", "v_add_i16", "v_sub_i16", "v_fma_", "v_bitop3_")
-_KEEP_OTHER_HALF += ("v_min3_", "v_max3_", "v_med3_")
+# These 16-bit instructions write one half of a register and keep the other. The rest clear the top half.
+_KEEP_OTHER_HALF = re.compile(r"v_(mad_[ui]16|add_i16|sub_i16|fma_|bitop3_|min3_|max3_|med3_)")
 _SATURATING = ("add_", "sub_", "subrev_", "mad_u16", "mad_i16")
 
 
@@ -55,7 +55,7 @@ def _apply(instruction: Instruction, name: str, operation: Operation) -> Step:
     *high_halves, high_result = instruction.take("op_sel", [0]) if sixteen_bit else [0]
     instruction.modifiers |= {f"src{at}_sel": "WORD_1" for at, high in enumerate(high_halves) if high}
     sources = source_readers(instruction, operands, operation.sources)
-    if operation.result.itemsize == 2 and instruction.mnemonic.startswith(_KEEP_OTHER_HALF):
+    if operation.result.itemsize == 2 and _KEEP_OTHER_HALF.match(instruction.mnemonic):
         write = writer(destination, operation.result, f"WORD_{high_result}", keep_rest=True)
     else:
         write = result_writer(instruction, operation.result)
@@ -73,12 +73,6 @@ def calculate(instruction: Instruction, name: str) -> Step:
 def bit_operation(instruction: Instruction, type_name: str) -> Step:
     function, dtype = functools.partial(numerics.truth_table, instruction.take("bitop3")), TYPES[type_name]
     return _apply(instruction, "bitop3", Operation(function, dtype, [dtype] * 3))
-
-
-@models("v_accvgpr_read_b32")
-def read_accumulator(instruction: Instruction) -> Step:
-    destination, source = instruction.operands
-    return lambda waves: waves.set_vector(destination.first, waves.vector(source.first + waves.source_index))
 
 
 @models("v_swap_b32")

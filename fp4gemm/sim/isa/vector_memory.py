@@ -84,12 +84,13 @@ def _scratch_locator(instruction: Instruction, operands: list[Operand], width: i
 
 
 def _buffer_locator(instruction: Instruction, operands: list[Operand], width: int) -> Locator:
-    """A raw buffer. Dwords past the descriptor's size load zero and store nothing, which is how kernels mask.
+    """Dwords past the descriptor's size load zero and store nothing, which is how kernels mask.
 
-    The scalar offset is outside that check.
+    The scalar offset is outside that check. With `idxen`, lanes and the size count records instead of bytes.
     """
     lane_offset, descriptor, scalar_offset = operands
-    read_offset = reader(lane_offset if instruction.take("offen") else Operand("constant"))
+    indexed = instruction.take("idxen")
+    read_offset = reader(lane_offset if indexed or instruction.take("offen") else Operand("constant"))
     read_scalar_offset, constant = reader(scalar_offset), instruction.take("offset")
     unit = min(width, 4)
 
@@ -98,8 +99,12 @@ def _buffer_locator(instruction: Instruction, operands: list[Operand], width: in
         if (words[:, 1] >> 31 | words[:, 3] >> 23 & 1).any():
             raise UnsupportedInstruction("swizzled and lane-indexed buffers are not modelled")
         base = (words[:, :1] | (words[:, 1:2] & 0xFFFF) << 32) + read_scalar_offset(waves)
-        offsets = waves.spread(read_offset(waves) + constant).astype(I64)
-        addresses, room = base + offsets, words[:, 2:3] - offsets
+        if indexed:
+            records, stride = read_offset(waves), words[:, 1:2] >> 16 & 0x3FFF
+            addresses, room = base + records * stride + constant, width * (records < words[:, 2:3])
+        else:
+            offsets = waves.spread(read_offset(waves) + constant).astype(I64)
+            addresses, room = base + offsets, words[:, 2:3] - offsets
         cut_short = width > unit and ((room >= unit) & (room < width)).any()
         size = unit if cut_short else width
         for start in range(0, width, size):

@@ -78,9 +78,18 @@ def gemm_a4w4_asm(
             out.zero_()
 
     slots: dict[str, Any] = {
-        **{"out": out, "bias": bias, "A": A, "B": B, "alpha": float(alpha), "beta": float(beta)},
+        "out": out,
+        "bias": bias,
+        "A": A,
+        "B": B,
+        "alpha": float(alpha),
+        "beta": float(beta),
         **_strides(D=out.stride(0), C=out.stride(0), A=2 * A.stride(0), B=2 * B.stride(0)),
-        **{"M": m, "N": n, "K": k, "A_scale": A_scale, "B_scale": B_scale},
+        "M": m,
+        "N": n,
+        "K": k,
+        "A_scale": A_scale,
+        "B_scale": B_scale,
         **_strides(A_scale=A_scale.stride(0), B_scale=B_scale.stride(0)),
         "log2_k_split": log2_split,
     }
