@@ -12,6 +12,8 @@ from fp4gemm.format.tensor import MXFP4Tensor
 
 PRECISIONS = ("a4w4", "a16w4")
 ACTIVATION_DTYPES = (torch.bfloat16, torch.float16)
+CHUNK_TOKENS = 8192
+CHUNK_SLOTS = 81920  # tokens x top_k
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +79,11 @@ class MoeProblem:
 
 
 Problem = LinearProblem | MoeProblem
+
+
+def chunk_tokens(top_k: int) -> int:
+    """The most tokens in one MoeProblem that is routed. Longer inputs are worked in chunks."""
+    return min(CHUNK_TOKENS, CHUNK_SLOTS // top_k)
 
 
 class MoeOperands(NamedTuple):

@@ -21,11 +21,9 @@ from fp4gemm.ops.checks import (
     write_out,
 )
 from fp4gemm.ops.planning import PLANS_KEPT, build_launcher, routing_state
-from fp4gemm.problem import PLAIN_SWIGLU, MoeLauncher, MoeOperands, MoeProblem, SwiGLU
+from fp4gemm.problem import PLAIN_SWIGLU, MoeLauncher, MoeOperands, MoeProblem, SwiGLU, chunk_tokens
 from fp4gemm.routing.route import Choice
 
-CHUNK_TOKENS = 8192
-CHUNK_SLOTS = 81920  # tokens x top_k
 MOST_EXPERTS = 4096
 _ID_DTYPES = (torch.int32, torch.int64)
 
@@ -113,7 +111,7 @@ def plan_moe(
 ) -> tuple[tuple[slice, MoeLauncher], ...]:
     """Each chunk of tokens, with its launcher."""
     problem = check_moe(signatures, precision, rounding, activation)
-    step = min(CHUNK_TOKENS, CHUNK_SLOTS // problem.top_k)
+    step = chunk_tokens(problem.top_k)
     sizes = {start: min(step, problem.m - start) for start in range(0, problem.m, step)}
     launchers = {m: build_launcher(replace(problem, m=m), signatures[0][2], route) for m in {*sizes.values()}}
     return tuple((slice(start, start + m), launchers[m]) for start, m in sizes.items())

@@ -19,6 +19,8 @@ class Row:
     source: str = "estimated"
     # Where the row was read, as "file:line".
     origin: str = ""
+    # What a measured row was measured on: its time in `us`, the `gpu` and the `versions`.
+    measurement: dict[str, str | float] = field(default_factory=dict)
 
     def matches(self, problem: Problem, arch: str) -> bool:
         return (

@@ -7,10 +7,13 @@ from pathlib import Path
 import yaml
 
 from fp4gemm.routing.table import Row
+from fp4gemm.routing.table_checks import row_faults
+from fp4gemm.routing.table_format import TableError, TableReader, compose_table
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the table inside the package, a checkout beside it.
 SHIPPED_TABLE = (_PACKAGE if (_PACKAGE / "routes.yaml").exists() else _PACKAGE.parent) / "routes.yaml"
+LARGEST_TABLE = 1 << 20
 
 
 def overlay_path() -> str | None:
@@ -20,18 +23,39 @@ def overlay_path() -> str | None:
 @functools.cache
 def active_rows(overlay: str | None) -> tuple[Row, ...]:
     """The overlay's rows, which win, then the shipped ones."""
-    return (*(read_rows(Path(overlay)) if overlay else ()), *read_rows(SHIPPED_TABLE))
+    try:
+        own = read_rows(Path(overlay)) if overlay else []
+    except OSError as error:
+        raise ValueError(f"FP4GEMM_ROUTES names {overlay}, which cannot be read: {error.strerror}") from None
+    return (*own, *shipped_rows())
 
 
-def read_rows(path: Path) -> list[Row]:
-    rows = []
-    for arch, ops in yaml.safe_load(path.read_bytes()).items():
-        for op, entries in ops.items() if arch != "version" else ():
-            for entry in entries:
-                sizes = {name: entry[name] for name in ("m", "n", "k", "experts", "top_k") if name in entry}
-                ranges = {name: (s, s) if isinstance(s, int) else (s[0], s[1]) for name, s in sizes.items()}
-                rest = {
-                    key: entry[key] for key in ("config", "precision", "layout", "source") if key in entry
-                }
-                rows.append(Row(arch, op, ranges, entry["route"], origin=str(path), **rest))
+def shipped_rows() -> list[Row]:
+    """Every process pays for this, so it uses libyaml and leaves the rows' checks to `routes check`."""
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    name = str(SHIPPED_TABLE)
+    table = TableReader(compose_table(SHIPPED_TABLE.read_bytes(), name, loader), name)
+    if table.faults:
+        raise TableError(table.faults)
+    return [row for row, _ in table.rows]
+
+
+def read_rows(path: Path, *, check: bool = True) -> list[Row]:
+    """A file's rows, or a TableError that lists its faults. `check=False` asks only for the right format."""
+    return parse_rows(read_table_bytes(path), str(path), check=check)
+
+
+def parse_rows(content: bytes, name: str, *, check: bool = True) -> list[Row]:
+    table = TableReader(compose_table(content, name), name)
+    rows = [row for row, _ in table.rows]
+    if faults := table.faults + (row_faults(rows) if check else []):
+        raise TableError(sorted(faults, key=lambda fault: int(fault[len(name) + 1 :].split(":")[0])))
     return rows
+
+
+def read_table_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        content = file.read(LARGEST_TABLE + 1)
+    if len(content) > LARGEST_TABLE:
+        raise ValueError(f"{path}: a route table may hold at most {LARGEST_TABLE:,} bytes")
+    return content
