@@ -5,6 +5,10 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
+from fp4gemm.cli.bench import bench
+from fp4gemm.cli.submission import submission_app
+from fp4gemm.cli.tune import tune
+
 
 class OneLineErrors(TyperGroup):
     """The library raises these errors for bad input, with messages written to stand without a traceback."""
@@ -25,6 +29,9 @@ class OneLineErrors(TyperGroup):
 app = typer.Typer(
     cls=OneLineErrors, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
+app.command()(bench)
+app.command()(tune)
+app.add_typer(submission_app, name="submission")
 
 
 @app.callback()

@@ -1,0 +1,143 @@
+"""Times fp4gemm beside its peers and the floor. Every result is checked before it is timed."""
+
+import contextlib
+import functools
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from rich.progress import Progress
+
+from fp4gemm.bench.cases import Case, case_for, forget_cases
+from fp4gemm.bench.peers import peers_here
+from fp4gemm.bench.shapes import sizes_of
+from fp4gemm.bench.timing import REPEATS, time_cold, time_launches
+from fp4gemm.bench.trials import COMPILE_SECONDS, compile_trial
+from fp4gemm.bench.workers import DEFAULT_JOBS, CallFailedError, Worker, run_in_parallel
+from fp4gemm.ops.planning import decide_here
+from fp4gemm.problem import PRECISIONS, Problem
+from fp4gemm.target import target_of
+
+FLOOR = "floor"
+# What a worker that builds a peer's expert bank may need.
+_GPU_BYTES_PER_WORKER = 6 << 30
+
+
+class Entry(NamedTuple):
+    """One cell of the table. `contender` is one of our precisions, a peer's name, or the floor."""
+
+    problem: Problem
+    load: str
+    contender: str
+
+
+@dataclass
+class Comparison:
+    contenders: Sequence[str]
+    repeats: int = REPEATS
+    processes: int = 1
+    stages: bool = False
+    jobs: int = DEFAULT_JOBS
+    timeout: float = 60.0
+    device: str = "cuda"
+    # Runs first in each worker process.
+    setup: Callable[[], object] | None = None
+
+    def run(self, shapes: Sequence[tuple[str, Problem, str]], progress: Progress) -> list[dict[str, Any]]:
+        """A record for each (suite, problem, expert load)."""
+        records = [self._blank_record(*shape) for shape in shapes]
+        cells = [
+            (Entry(problem, load, name), record)
+            for (_, problem, load), record in zip(shapes, records, strict=True)
+            for name in self.contenders
+            if name not in peers_here() or problem.op in peers_here()[name].builders
+        ]
+        self._compile([entry for entry, _ in cells], progress)
+        for process in range(self.processes):
+            with contextlib.closing(Worker(self.setup)) as worker:
+                stage = f"timing {process + 1}/{self.processes}"
+                for entry, record in progress.track(cells, description=stage):
+                    if us := self._ask(worker, _time_entry, entry, record, self.repeats):
+                        record["runs"].setdefault(entry.contender, []).append(round(us, 3))
+        if self.stages:
+            with contextlib.closing(Worker(self.setup)) as worker:
+                ours = [cell for cell in cells if cell[0].contender in PRECISIONS]
+                for entry, record in progress.track(ours, description="profiling"):
+                    if launches := self._ask(worker, _profile_entry, entry, record):
+                        record["stages"][entry.contender] = launches
+        for record in records:
+            sound = {name: runs for name, runs in record["runs"].items() if name not in record["failures"]}
+            record["us"] = {name: statistics.median(runs) for name, runs in sound.items()}
+        return records
+
+    def _blank_record(self, suite: str, problem: Problem, load: str) -> dict[str, Any]:
+        target = target_of(torch.device(self.device, 0))
+        routes = {}
+        for precision in (name for name in self.contenders if name in PRECISIONS):
+            decision = decide_here(replace(problem, precision=precision), target)
+            routes[precision] = {"route": decision.route.name, "config": dict(decision.config)}
+            routes[precision]["by"] = "row" if decision.row else "rule"
+        record = {"suite": suite, "op": problem.op, **sizes_of(problem), "load": load, "routes": routes}
+        return record | {"us": {}, "runs": {}, "failures": {}, "stages": {}}
+
+    def _compile(self, entries: list[Entry], progress: Progress) -> None:
+        """Fills the disk caches. A failure here shows again, and is reported, when the entry is timed."""
+        distinct = {(entry.problem, entry.contender): entry for entry in entries if entry.contender != FLOOR}
+        jobs = [entry for entry in distinct.values() if "BLAS" not in entry.contender]
+        workers = self.jobs
+        if self.device == "cuda":
+            memory = torch.cuda.get_device_properties(0).total_memory
+            workers = max(1, min(workers, memory // _GPU_BYTES_PER_WORKER))
+        work = functools.partial(_compile_entry, device=self.device)
+        compiled = run_in_parallel(work, jobs, workers=workers, timeout=COMPILE_SECONDS, setup=self.setup)
+        for _ in progress.track(compiled, len(jobs), description="compiling"):
+            pass
+
+    def _ask(
+        self, worker: Worker, function: Callable[..., Any], entry: Entry, record: dict[str, Any], *more: Any
+    ) -> Any:
+        if entry.contender in record["failures"]:
+            return None
+        try:
+            return worker.call(function, entry, self.device, *more, timeout=self.timeout)
+        except CallFailedError as failure:
+            record["failures"][entry.contender + " stages" * (function is _profile_entry)] = str(failure)
+            return None
+
+
+def _compile_entry(entry: Entry, device: str) -> None:
+    problem, load, name = entry
+    if name in PRECISIONS:
+        compile_trial((replace(problem, precision=name), None), device, load)
+    else:
+        case = case_for(replace(problem, layout="plain"), device, load)
+        peers_here()[name].builders[problem.op](case)(case.x).sum().item()
+    if problem.op == "moe":
+        forget_cases()
+    torch.cuda.empty_cache()
+
+
+def _checked_call(case: Case, name: str) -> Callable[[], object]:
+    if name in PRECISIONS:
+        case.check(name, None)
+        return lambda: case.run(case.timed_x, name, None)
+    peer = peers_here()[name]
+    call = peer.builders[case.problem.op](case)
+    case.compare(call(case.x), peer.precision, peer.allowed)
+    return lambda: call(case.timed_x)
+
+
+def _time_entry(entry: Entry, device: str, repeats: int) -> float:
+    case = case_for(entry.problem, device, entry.load)
+    if entry.contender == FLOOR:
+        from fp4gemm.bench.floor import floor_us
+
+        return floor_us(case, repeats)
+    return time_cold(_checked_call(case, entry.contender), repeats)
+
+
+def _profile_entry(entry: Entry, device: str) -> list[dict[str, Any]]:
+    case = case_for(entry.problem, device, entry.load)
+    return time_launches(lambda: case.run(case.timed_x, entry.contender, None))

@@ -1,0 +1,92 @@
+"""Compiles, checks and times the tuner's candidates through the real dispatch, in worker processes."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from fp4gemm.bench.cases import WrongResultError, case_for, forget_cases
+from fp4gemm.bench.timing import time_cold
+from fp4gemm.bench.workers import DEFAULT_JOBS, CallFailedError, Worker, run_in_parallel
+from fp4gemm.ops.planning import build_launcher, decide_here
+from fp4gemm.problem import Problem
+from fp4gemm.routing.route import Choice
+from fp4gemm.target import target_of
+
+Trial = tuple[Problem, Choice]
+Timer = Callable[[Callable[[], object], int], float]
+COMPILE_SECONDS = 180.0
+_TUNING_TIMER = functools.partial(time_cold, pause_us=150.0)
+
+
+@dataclass
+class TrialRunner:
+    """Each method raises CallFailedError for a candidate that is wrong, raises, crashes or hangs."""
+
+    device: str = "cuda"
+    load: str = "even"
+    jobs: int = DEFAULT_JOBS
+    timeout: float = 10.0
+    timer: Timer = _TUNING_TIMER
+    # Runs first in each worker process.
+    setup: Callable[[], object] | None = None
+    _worker: Worker = field(init=False)
+    _ready: Problem | None = field(init=False, default=None)
+
+    def __post_init__(self) -> None:
+        self._worker = Worker(self.setup)
+
+    def compile(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, CallFailedError | None]]:
+        """Fills the backends' disk caches."""
+        work = functools.partial(compile_trial, device=self.device, load=self.load)
+        return run_in_parallel(work, trials, workers=self.jobs, timeout=COMPILE_SECONDS, setup=self.setup)
+
+    def check(self, problem: Problem, choice: Choice) -> None:
+        self._prepare(problem)
+        self._worker.call(_check, problem, choice, self.device, self.load, timeout=self.timeout)
+
+    def time(self, problem: Problem, choice: Choice, repeats: int) -> float:
+        self._prepare(problem)
+        arguments = problem, choice, self.device, self.load, self.timer, repeats
+        return self._worker.call(_time, *arguments, timeout=self.timeout)
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def _prepare(self, problem: Problem) -> None:
+        if problem != self._ready or not self._worker.alive:
+            self._ready = None
+            self._worker.call(_make_case, problem, self.device, self.load, timeout=COMPILE_SECONDS)
+            self._ready = problem
+
+
+def compile_trial(trial: tuple[Problem, Choice | None], device: str, load: str) -> None:
+    problem, choice = trial
+    where = torch.empty(0, device=device).device
+    if decide_here(problem, target_of(where), choice).route.backend in ("hopper", "torch"):
+        build_launcher(problem, where, choice)
+        return
+    # Triton compiles at the first launch, which needs operands.
+    case = case_for(problem, device, load)
+    case.run(case.x, problem.precision, choice).sum().item()
+    torch.cuda.empty_cache()
+
+
+def _make_case(problem: Problem, device: str, load: str) -> None:
+    case_for(problem, device, load).expected(problem.precision).sum().item()
+
+
+def _check(problem: Problem, choice: Choice, device: str, load: str) -> None:
+    case = case_for(problem, device, load)
+    try:
+        case.check(problem.precision, choice)
+    finally:
+        if case.fingerprint() != case.first_fingerprint:
+            forget_cases()
+            raise WrongResultError("it wrote over its inputs")
+
+
+def _time(problem: Problem, choice: Choice, device: str, load: str, timer: Timer, repeats: int) -> float:
+    case = case_for(problem, device, load)
+    return timer(lambda: case.run(case.timed_x, problem.precision, choice), repeats)

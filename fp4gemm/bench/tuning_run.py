@@ -1,0 +1,127 @@
+"""Tunes many problems into one table file, a problem at a time, so that a stopped run loses little."""
+
+import json
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from rich.progress import Progress
+
+from fp4gemm.bench.shapes import label
+from fp4gemm.bench.trials import TrialRunner
+from fp4gemm.bench.tuner import Contest, contest_record, hold_contest, measured_row, plan_contest, winner
+from fp4gemm.format.tensor import prepared_layout
+from fp4gemm.problem import MoeProblem, Problem, chunk_tokens
+from fp4gemm.routing.route import Choice
+from fp4gemm.routing.table import Row
+from fp4gemm.routing.table_checks import check_row, route_of, shared_sizes
+from fp4gemm.routing.table_edit import save_row, write_atomically
+from fp4gemm.routing.table_files import SHIPPED_TABLE, read_rows, shipped_rows
+from fp4gemm.target import Target
+
+
+@dataclass
+class TuningRun:
+    table: Path
+    target: Target
+    machine: dict[str, str]
+    runner: TrialRunner
+    routes: Collection[str] = ()
+    min_gain: float = 0.02
+    # Let each row also cover the smaller M, down to the one tuned before it.
+    cover: bool = False
+    dry_run: bool = False
+
+    @property
+    def journal(self) -> Path:
+        """The results of an unfinished run. It is removed when the run ends."""
+        return self.table.with_name(f"{self.table.name}.tuning")
+
+    def plan(self, problems: Sequence[Problem]) -> list[Contest]:
+        is_shipped = self.table.resolve() == SHIPPED_TABLE.resolve()
+        rows = [*self._own_rows(), *([] if is_shipped else shipped_rows())]
+        routed = dict.fromkeys(map(self._as_routed, problems))
+        # Problems of one weight follow each other, so that it is drawn once.
+        ordered = sorted(routed, key=lambda p: (p.op, label(replace(p, m=1)), p.m))
+        return [plan_contest(problem, self.target, rows, self.routes) for problem in ordered]
+
+    def results(self, problems: Sequence[Problem], progress: Progress) -> Iterator[dict[str, Any]]:
+        """Each problem's record, once its row is saved. Those that a stopped run finished come first."""
+        contests = self.plan(problems)
+        finished = self._read_journal()
+        self._write_journal(finished)  # A folder that cannot be written should fail before the GPU's work.
+        keys = [self._key(contest.problem) for contest in contests]
+        yield from (finished[key] | {"resumed": True} for key in keys if key in finished)
+        waiting = {c.problem: c for c, key in zip(contests, keys, strict=True) if key not in finished}
+
+        trials = [(problem, choice) for problem, contest in waiting.items() for choice in contest.candidates]
+        compiled = progress.track(self.runner.compile(trials), len(trials), description="compiling")
+        for (problem, choice), failure in compiled:
+            # Workers that compile share the GPU's memory, which the one that times has to itself.
+            if failure and "OutOfMemory" not in str(failure):
+                waiting[problem].failures[choice] = str(failure)
+
+        timing = progress.add_task("timing", total=len(trials))
+        try:
+            for problem, contest in waiting.items():
+                hold_contest(contest, self.runner, lambda: progress.advance(timing))
+                chosen = winner(contest, self.min_gain)
+                verdict = self._settle(contest, chosen, [other.problem for other in contests])
+                record = contest_record(contest, chosen, verdict)
+                if chosen is not None:
+                    finished[self._key(problem)] = record
+                    self._write_journal(finished)
+                yield record
+        finally:
+            self.runner.close()
+        if not self.dry_run:
+            self.journal.unlink(missing_ok=True)
+
+    def _settle(self, contest: Contest, chosen: Choice | None, problems: list[Problem]) -> str:
+        if chosen is None:
+            return "failed"
+        row = measured_row(contest, chosen, self.target.arch, self.machine)
+        # A row cannot name the portable form of a route that has a native one.
+        if (chosen == contest.current and contest.current_row) or route_of(row).form != chosen.form:
+            return "kept"
+        if not self.dry_run:
+            row = self._widened(row, contest.problem, problems) if self.cover else row
+            if any(other.layout and shared_sizes(other, row) for other in self._own_rows()):
+                row = replace(row, layout=contest.problem.layout)
+            save_row(self.table, row)
+        return "replaced" if contest.current_row else "added"
+
+    def _widened(self, row: Row, problem: Problem, problems: list[Problem]) -> Row:
+        below = [p.m for p in problems if p.m < problem.m and replace(p, m=problem.m) == problem]
+        wide = replace(row, sizes=row.sizes | {"m": (max(below, default=0) + 1, problem.m)})
+        try:
+            check_row(wide)
+        except ValueError:  # The config does not suit the smallest M.
+            return row
+        return wide
+
+    def _as_routed(self, problem: Problem) -> Problem:
+        m = min(problem.m, chunk_tokens(problem.top_k)) if isinstance(problem, MoeProblem) else problem.m
+        return replace(problem, m=m, layout=prepared_layout(self.target.arch))
+
+    def _own_rows(self) -> list[Row]:
+        return read_rows(self.table) if self.table.exists() else []
+
+    def _key(self, problem: Problem) -> str:
+        settings = self.machine, self.runner.load, sorted(self.routes), self.min_gain, self.cover
+        return json.dumps([label(problem), problem.precision, problem.rounding.ties, *settings])
+
+    def _read_journal(self) -> dict[str, Any]:
+        if self.dry_run or not self.journal.exists():
+            return {}
+        try:
+            return dict(json.loads(self.journal.read_bytes()))
+        except (ValueError, TypeError):
+            raise ValueError(
+                f"{self.journal} is not the journal of a run; remove it to tune afresh"
+            ) from None
+
+    def _write_journal(self, finished: dict[str, Any]) -> None:
+        if not self.dry_run:
+            write_atomically(self.journal, json.dumps(finished).encode())

@@ -1,0 +1,119 @@
+"""`fp4gemm bench`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fp4gemm.bench import report
+from fp4gemm.bench.comparison import FLOOR, Comparison
+from fp4gemm.bench.machine import describe_machine, gpu_target, installed_version
+from fp4gemm.bench.peers import peers_here
+from fp4gemm.bench.plots import check_plot_file, save_plot
+from fp4gemm.bench.shapes import SUITES, named_problems
+from fp4gemm.bench.timing import REPEATS
+from fp4gemm.bench.workers import DEFAULT_JOBS
+from fp4gemm.cli.common import (
+    Jobs,
+    Load,
+    Precision,
+    Tokens,
+    check_writable,
+    progress_bars,
+    save_json,
+    show,
+    with_each_m,
+)
+from fp4gemm.format.tensor import prepared_layout
+from fp4gemm.problem import PRECISIONS, Problem
+
+
+def bench(
+    suites: Annotated[
+        list[str] | None,
+        typer.Argument(help=f"Suites ({', '.join(SUITES)}), shapes (MxNxK) or CSV files. Default: contest."),
+    ] = None,
+    precision: Annotated[list[Precision] | None, typer.Option(help="Repeatable. Default: a4w4.")] = None,
+    load: Annotated[list[Load] | None, typer.Option(help="Experts' load. Repeatable. Default: even.")] = None,
+    tokens: Tokens = None,
+    peers: Annotated[bool, typer.Option(help="Time the peers and the floor too.")] = True,
+    stages: Annotated[bool, typer.Option("--stages", help="Also show the time of each launch.")] = False,
+    processes: Annotated[int, typer.Option(min=1, help="Take the median of this many processes.")] = 1,
+    repeats: Annotated[int, typer.Option(min=1, max=1000, help="Timed calls in each process.")] = REPEATS,
+    jobs: Jobs = None,
+    timeout: Annotated[float, typer.Option(min=0.1, help="Seconds before a call counts as hung.")] = 60,
+    json_file: Annotated[Path | None, typer.Option("--json", help="Save the results here.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw the results in this .png, .svg or .pdf.")] = None,
+    saved: Annotated[Path | None, typer.Option("--from", help="Show saved results. Needs no GPU.")] = None,
+) -> None:
+    """Time fp4gemm beside its peers and the floor, after checking every result."""
+    check_writable(json_file, plot)
+    if plot:
+        check_plot_file(plot)
+    if saved:
+        results = _only(report.load_results(saved), suites)
+    else:
+        shapes = _shapes(suites or ["contest"], tokens, load or [Load.even])
+        layout = prepared_layout(gpu_target("bench").arch)
+        found = (
+            {name: peer.why_missing() for name, peer in peers_here().items()} | {FLOOR: None} if peers else {}
+        )
+        ours = dict.fromkeys(map(str, precision or [Precision.a4w4]))
+        contenders = [*ours, *(name for name, why in found.items() if not why)]
+        comparison = Comparison(contenders, repeats, processes, stages, jobs or DEFAULT_JOBS, timeout)
+        with progress_bars() as progress:
+            records = comparison.run([(s, replace(p, layout=layout), how) for s, p, how in shapes], progress)
+        results = _results(comparison, records, {name: why for name, why in found.items() if why})
+    if json_file:
+        save_json(json_file, results | {"summary": report.summarise(results)})
+    _show_results(results)
+    if plot:
+        save_plot(results, plot)
+    if any(name in PRECISIONS for record in results["results"] for name in record["failures"]):
+        raise typer.Exit(1)
+
+
+def _shapes(names: list[str], tokens: str | None, loads: list[Load]) -> list[tuple[str, Problem, str]]:
+    shapes = [
+        (name if name in SUITES else f"{problem.op} shapes", replace(problem, precision="a4w4"), str(load))
+        for name in names
+        for problem in with_each_m(named_problems(name), tokens)
+        for load in (loads if problem.op == "moe" else [Load.even])
+    ]
+    return list(dict.fromkeys(shapes))
+
+
+def _results(comparison: Comparison, records: list[report.Record], missing: dict[str, str]) -> dict[str, Any]:
+    machine = describe_machine()
+    for name in "fp4gemm", "humming-kernels", "amd-aiter":
+        if version := installed_version(name):
+            machine["versions"] += f" {name} {version}"
+    return {
+        "kind": "bench",
+        "version": report.RESULTS_VERSION,
+        **machine,
+        "repeats": comparison.repeats,
+        "processes": comparison.processes,
+        "contenders": comparison.contenders,
+        "missing": missing,
+        "results": records,
+    }
+
+
+def _only(results: dict[str, Any], suites: list[str] | None) -> dict[str, Any]:
+    held = dict.fromkeys(record["suite"] for record in results["results"])
+    for suite in suites or ():
+        if suite not in held:
+            raise ValueError(f"the saved results have no suite {suite!r}; they have {', '.join(held)}")
+    return results | {
+        "results": [record for record in results["results"] if record["suite"] in (suites or held)]
+    }
+
+
+def _show_results(results: dict[str, Any]) -> None:
+    method = f"cold cache, median of {results['repeats']} calls"
+    method += f", median of {results['processes']} processes" * (results["processes"] > 1)
+    show(f"{results['gpu']}; {results['versions']}; {method}\n")
+    for part in *report.time_tables(results), *report.stage_tables(results), *report.notes(results):
+        show(part)

@@ -1,0 +1,147 @@
+"""`fp4gemm tune`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fp4gemm.bench.machine import describe_machine, gpu_target
+from fp4gemm.bench.report import RESULTS_VERSION, figure, geomean, shape_of
+from fp4gemm.bench.shapes import SUITES, label, named_problems
+from fp4gemm.bench.trials import TrialRunner
+from fp4gemm.bench.tuner import OPT_IN_ROUTES, tunable_routes
+from fp4gemm.bench.tuning_run import TuningRun
+from fp4gemm.bench.workers import DEFAULT_JOBS
+from fp4gemm.cli.common import (
+    Jobs,
+    Load,
+    Precision,
+    Tokens,
+    check_writable,
+    describe_choice,
+    progress_bars,
+    save_json,
+    show,
+    with_each_m,
+)
+from fp4gemm.format.rounding import Rounding
+from fp4gemm.kernels.aiter_bridge import why_aiter_is_missing
+from fp4gemm.problem import Problem
+from fp4gemm.routing.table_files import SHIPPED_TABLE, overlay_path
+from fp4gemm.routing.table_format import check_architecture, unknown_name
+from fp4gemm.target import Target, named_target
+
+
+def tune(
+    shapes: Annotated[
+        list[str],
+        typer.Argument(
+            help=f"Shapes (MxNxK, or MxNxKxEXPERTSxTOP_K), suites ({', '.join(SUITES)}), or CSV files: "
+            "aiter's untuned ones, or the misses in FP4GEMM_MISSES."
+        ),
+    ],
+    table: Annotated[
+        Path | None, typer.Option(help="The table to change. Default: FP4GEMM_ROUTES, or ./routes.yaml.")
+    ] = None,
+    precision: Annotated[list[Precision] | None, typer.Option(help="Repeatable. Default: a4w4.")] = None,
+    route: Annotated[list[str] | None, typer.Option(help="Try only this route. Repeatable.")] = None,
+    tokens: Tokens = None,
+    cover: Annotated[bool, typer.Option("--cover", help="Rows cover M down to the last M tuned.")] = False,
+    load: Annotated[Load, typer.Option(help="Experts' load.")] = Load.even,
+    min_gain: Annotated[float, typer.Option(min=0, max=99, help="Percent that a new row must gain.")] = 2,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Measure, and change no table.")] = False,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume a stopped run.")] = False,
+    count: Annotated[
+        str | None,
+        typer.Option(metavar="ARCH", help="Only count that architecture's candidates. Needs no GPU."),
+    ] = None,
+    jobs: Jobs = None,
+    timeout: Annotated[float, typer.Option(min=0.1, help="Seconds before a candidate counts as hung.")] = 10,
+    json_file: Annotated[
+        Path | None, typer.Option("--json", help="Save every candidate's time here.")
+    ] = None,
+) -> None:
+    """Find the fastest right route and config for each shape, and write them as rows."""
+    table = table or Path(overlay_path() or "routes.yaml")
+    check_writable(table, json_file)
+    problems = with_each_m([problem for name in shapes for problem in named_problems(name)], tokens)
+    if precision:
+        problems = [replace(problem, precision=str(each)) for problem in problems for each in precision]
+    target = _target(count)
+    problems = _for_routes(problems, route or [], target)
+    runner = TrialRunner(load=str(load), jobs=jobs or DEFAULT_JOBS, timeout=timeout)
+    machine = {} if count else describe_machine()
+    run = TuningRun(table, target, machine, runner, route or (), min_gain / 100, cover, dry_run)
+    if count:
+        for contest in run.plan(problems):
+            show(
+                f"{label(contest.problem)} {contest.problem.precision}: {len(contest.candidates)} candidates"
+            )
+        return
+    if fresh:
+        run.journal.unlink(missing_ok=True)
+
+    records = []
+    with progress_bars() as progress:
+        for record in run.results(problems, progress):
+            records.append(record)
+            if json_file:
+                save_json(
+                    json_file, {"kind": "tune", "version": RESULTS_VERSION, **machine, "results": records}
+                )
+            _show_record(record)
+    _show_summary(records, run)
+    if any(record["chosen"] is None for record in records):
+        raise typer.Exit(1)
+
+
+def _target(arch: str | None) -> Target:
+    if arch:
+        check_architecture(arch)
+        return named_target(arch)
+    target = gpu_target("tune")
+    return replace(target, aiter_missing=why_aiter_is_missing()) if target.arch == "gfx950" else target
+
+
+def _for_routes(problems: list[Problem], routes: list[str], target: Target) -> list[Problem]:
+    known = sorted({route.name for problem in problems for route in tunable_routes(problem.op, target.arch)})
+    for name in routes:
+        if name not in known:
+            raise ValueError(unknown_name(f"{target.arch} route", name, known))
+    if any(name in OPT_IN_ROUTES for name in routes):  # aiter's MoE stages round in one way only.
+        return [replace(p, rounding=Rounding(ties="away")) if p.op == "moe" else p for p in problems]
+    return problems
+
+
+def _show_record(record: dict[str, Any]) -> None:
+    chosen, candidates = record["chosen"], record["candidates"]
+    line = f"{shape_of(record)} {record['precision']}: {record['verdict']}" + " earlier" * (
+        "resumed" in record
+    )
+    if chosen:
+        times = ", ".join(f"{name} {figure(record[name]['us'])}" for name in ("before", "rule", "best"))
+        line += f", {figure(chosen['us'])} us ({times}; {len(candidates)} tried)"
+        line += f": {describe_choice(chosen['route'], chosen['config'])}"
+    show(line)
+    failed = [candidate for candidate in candidates if "failure" in candidate]
+    for candidate in failed[:3]:
+        cause = " ".join(candidate["failure"].split())[:300]
+        show(f"  {describe_choice(candidate['route'], candidate['config'])} lost: {cause}")
+    if failed[3:]:
+        show(f"  and {len(failed) - 3} more failed; --json lists them")
+
+
+def _show_summary(records: list[dict[str, Any]], run: TuningRun) -> None:
+    for op, precision in dict.fromkeys((record["op"], record["precision"]) for record in records):
+        these = [record for record in records if (record["op"], record["precision"]) == (op, precision)]
+        ratios = [r["rule"]["us"] and r["rule"]["us"] / r["best"]["us"] for r in these]
+        if mean := geomean(ratios):
+            show(
+                f"{op} {precision}: the rule takes {mean:.3f}x the best in geomean, {max(ratios):.2f}x at most"
+            )
+    written = sum(record["verdict"] in ("added", "replaced") for record in records)
+    show(f"rows {'that a real run would write' if run.dry_run else 'written'} to {run.table}: {written}")
+    in_use = {Path(path).resolve() for path in (SHIPPED_TABLE, overlay_path()) if path}
+    if written and not run.dry_run and run.table.resolve() not in in_use:
+        show(f"To use them, set FP4GEMM_ROUTES to {run.table.resolve()}")

@@ -1,0 +1,93 @@
+"""Routes for the CPU that take a set time or go wrong in a set way, and a clock that reads their time.
+
+`install` also runs in the worker processes, so everything here but the kernels and the clock is the product.
+"""
+
+import os
+import signal
+import time
+
+import fp4gemm
+from fp4gemm.bench import comparison, floor
+from fp4gemm.bench.cases import Errors
+from fp4gemm.bench.peers import Peer
+from fp4gemm.ops import planning
+from fp4gemm.reference import build_torch_linear, build_torch_moe
+from fp4gemm.routing import registry
+from fp4gemm.routing.route import Route, RouteSet
+
+SOUND = {"usual": 10.0, "level": 9.9, "quick": 7.0, "slow": 20.0}
+# Each would win if it were timed.
+FAULTY = dict.fromkeys(["skips_k_tail", "writes_nothing", "spoils_x", "raises", "crashes", "hangs"], 1.0)
+TIMES = SOUND | FAULTY
+clock = {"us": 0.0}
+
+
+def timer(fn, repeats):
+    fn()
+    return clock["us"]
+
+
+def build(problem, target, kernel):
+    right = (build_torch_linear if problem.op == "linear" else build_torch_moe)(problem, target)
+
+    def launch(x, *rest):
+        clock["us"] = TIMES[kernel]
+        if kernel == "skips_k_tail":
+            x = x.clone()
+            x[:, -32:] = 0
+        elif kernel == "raises":
+            raise RuntimeError("out of registers")
+        elif kernel == "crashes":
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif kernel == "hangs":
+            time.sleep(600)
+        if kernel != "writes_nothing":
+            right(x, *rest)
+        if kernel == "spoils_x":
+            x.zero_()
+
+    return launch
+
+
+def peer(us, factor=1, missing=None):
+    def builder(case):
+        def call(x):
+            clock["us"] = us
+            return case.run(x, "a16w4", "torch") * factor
+
+        return call
+
+    return Peer({"linear": builder, "moe": builder}, "a16w4", Errors(1e-2, 0.1), lambda: missing)
+
+
+def peers_here():
+    return {
+        "Humming": peer(30.0),
+        "nimble": peer(15.0),
+        "careless": peer(1.0, factor=2),
+        "absent": peer(1.0, missing="not installed"),
+    }
+
+
+def install(kernels, patch=setattr):
+    """Gives the CPU a route named `fake`, whose rule picks the first of these kernels."""
+    routes = tuple(
+        Route(
+            op,
+            "fake",
+            "torch",
+            {"kernel": tuple(TIMES)},
+            complete=lambda given, problem, target: {"kernel": kernels[0], **given},
+            candidates=lambda problem, target: [{"kernel": kernel} for kernel in kernels],
+        )
+        for op in ("linear", "moe")
+    )
+    real = registry.TORCH_ROUTES.routes[-2:]
+    patch(registry, "TORCH_ROUTES", RouteSet((*routes, *real), lambda problem, target: ("fake",)))
+    builders = {**planning.builders_of("torch"), ("linear", "fake"): build, ("moe", "fake"): build}
+    patch(planning, "builders_of", lambda backend: builders)
+    patch(comparison, "time_cold", timer)
+    patch(comparison, "peers_here", peers_here)
+    patch(floor, "floor_us", lambda case, repeats: 5.0)
+    fp4gemm.reload_routes()
