@@ -14,7 +14,7 @@ class OutOfBounds(SimulationError):
 
 
 class MissingWait(SimulationError):
-    """A load's destination was used before `s_waitcnt` guaranteed that the load had landed."""
+    """A result was used too early: a load's before its `s_waitcnt`, or an instruction's before its `s_nop`."""
 
 
 class MissingBarrier(SimulationError):

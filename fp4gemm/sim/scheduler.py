@@ -11,6 +11,7 @@ import numpy as np
 from fp4gemm.sim.code_object import Kernel
 from fp4gemm.sim.decode import Instruction
 from fp4gemm.sim.errors import SimulationError
+from fp4gemm.sim.hazards import check_wait_states
 from fp4gemm.sim.isa import Step, Stop, build_step
 from fp4gemm.sim.waits import Outstanding
 from fp4gemm.sim.waves import Batch, Waves
@@ -47,6 +48,7 @@ def _advance(kernel: Kernel, ready: Places, at_barrier: Places, executed: list[i
     try:
         while outcome is None and position != meeting:
             if (built := steps[position]) is None:
+                check_wait_states(kernel.lines, position)
                 instruction = Instruction(kernel.lines[position])
                 built = steps[position] = (build_step(instruction), instruction.used_registers)
             step, registers = built

@@ -1,7 +1,7 @@
 """One C expression, compiled by clang for gfx950 and for this CPU, must give the same bits on both.
 
-So LLVM's knowledge of each instruction is the oracle. Inputs that vary by lane compile to vector instructions,
-and inputs that vary only by workgroup to scalar ones.
+So LLVM's knowledge of each instruction is the oracle. Inputs that vary by lane compile to vector
+instructions, and inputs that vary only by workgroup to scalar ones.
 """
 
 import ctypes
@@ -90,7 +90,7 @@ FLOATS = {
     "__builtin_fabsf(F(a)) < 1e9f ? (i32)F(a) : 7": "v_cvt_i32_f32",
     "(F(a) < F(b)) + 2 * !(F(b) >= F(c)) + 4 * (F(a) != F(c))": "v_cmp_nge_f32",
     "__builtin_isnormal(F(a)) + 2 * __builtin_isfpclass(F(b), 0x92)": "v_cmp_class_f32",
-    "({ f32x2 p = f32x2{F(a), F(b)} * f32x2{F(b), F(c)} - F(a); BITS(p.x) + 3 * BITS(p.y); })": "v_pk_mul_f32",
+    "({ auto p = f32x2{F(a), F(b)} * f32x2{F(b), F(c)} - F(a); BITS(p.x) - BITS(p.y); })": "v_pk_mul_f32",
     "HALF_BITS((_Float16)F(a))": "v_cvt_f16_f32",
     "BITS((float)H(a >> 16))": "v_cvt_f32_f16",
     "HALF_BITS(H(a) * H(b >> 16))": "v_mul_f16",
@@ -124,7 +124,8 @@ KERNELS = Kernels(
 def host(tmp_path_factory):
     folder = tmp_path_factory.mktemp("host")
     functions = (
-        f'extern "C" void host{number}({PARAMETERS}, u32 n) {{ for (u32 at = 0; at < n; at++) {{ {body(each)} }} }}\n'
+        f'extern "C" void host{number}({PARAMETERS}, u32 n)'
+        f"{{ for (u32 at = 0; at < n; at++) {{ {body(each)} }} }}\n"
         for number, each in enumerate(EXPRESSIONS)
     )
     (folder / "host.cpp").write_text(PRELUDE + HELPERS + "".join(functions))

@@ -33,7 +33,7 @@ def assembly(code):
         __shared__ u32 box[128];
         u32 value = 0;
         asm volatile("{code}" : "+v"(value) : "v"(4 * THREAD), "s"(x), "s"((LOCAL u32*)box)
-                     : "memory", "v20", "s20", "s21");
+                     : "memory", "v20", "v31", "s20", "s21");
         out[THREAD] = value;"""
 
 
@@ -41,9 +41,26 @@ TWO_LOADS = "global_load_dword v20, %1, %2\\nglobal_load_dword %0, %1, %2\\n"
 TO_LDS = "s_mov_b32 m0, %3\\nglobal_load_lds_dword %1, %2\\n"
 FROM_LDS = "ds_read_b32 %0, %1\\ns_waitcnt vmcnt(0) lgkmcnt(0)"
 SCALAR_LOADS = "s_load_dword s20, %2, 0\\ns_load_dword s21, %2, 4\\n"
+MFMA = "v_mfma_f32_16x16x32_bf16 v[24:27], v[20:23], v[20:23], v[28:31]"
+# (an instruction, one that depends on it) -> the wait states that clang puts between them.
+HAZARDS = {
+    ("v_mov_b32 v20, 0", MFMA): 2,
+    (MFMA, "v_mov_b32 %0, v25"): 8,
+    (MFMA, "v_mov_b32 v26, 0"): 8,
+    (MFMA, "v_mov_b32 v28, 0"): 3,
+    ("v_mov_b32 v20, 0", "v_mov_b32_dpp %0, v20 row_mirror"): 2,
+    ("v_mov_b32 v20, 0", "v_readfirstlane_b32 s20, v20"): 1,
+    ("v_exp_f32 v20, %1", "v_mov_b32 %0, v20"): 1,
+    ("v_cvt_scalef32_pk_fp4_bf16 %0, %1, %1 op_sel:[0,0,1,0]", "v_cvt_scalef32_pk_fp4_bf16 %0, %1, %1"): 1,
+}
 KERNELS = Kernels(
     "const u32* x, u32* out",
     {
+        **{
+            (*pair, gap): assembly("\\n".join([pair[0], *["s_nop 0"] * gap, pair[1], "s_nop 7"]))
+            for pair, needed in HAZARDS.items()
+            for gap in (needed - 1, needed)
+        },
         "both barriers": exchange("BARRIER();", "BARRIER();"),
         "read races write": exchange("", "BARRIER();"),
         "write races read": exchange("BARRIER();", ""),
@@ -110,6 +127,13 @@ def test_a_removed_wait(sound, faulty, load):
         execute(faulty)
 
 
+@pytest.mark.parametrize("pair", HAZARDS, ids=" -> ".join)
+def test_a_removed_wait_state(pair):
+    execute((*pair, HAZARDS[pair]))
+    with pytest.raises(sim.MissingWait, match=f"must come {HAZARDS[pair]} wait states"):
+        execute((*pair, HAZARDS[pair] - 1))
+
+
 @pytest.mark.parametrize("mnemonic", ["s_barrier", "s_waitcnt"])
 def test_amds_kernel_fails_without(tmp_path, mnemonic):
     """Either way a wave reads LDS that a load is still filling."""
@@ -121,7 +145,7 @@ def test_amds_kernel_fails_without(tmp_path, mnemonic):
         if line.mnemonic == mnemonic and not line.arguments.startswith("lgkmcnt"):
             code[start + line.address : start + line.next_address] = S_NOP
     (tmp_path / original.name).write_bytes(code)
-    with sim.gfx950(aiter=tmp_path), pytest.raises(sim.MissingWait, match="32x128.*still being loaded"):
+    with sim.gfx950(aiter=tmp_path), pytest.raises(sim.MissingWait, match=r"32x128.*still being loaded"):
         multiply(operand(32, 512), operand(128, 512), junk(32, 128), symbol((32, 128)))
 
 

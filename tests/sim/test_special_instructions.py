@@ -19,7 +19,7 @@ def signed_byte(word, position):
     return (byte(word, position) ^ 0x80) - 0x80
 
 
-# Assembly, with %0 holding c at first and %1, %2 holding a, b -> lane i's result, from every lane's a, b and c.
+# Assembly, where %0, %1 and %2 start as c, a and b -> lane i's result, given every lane's a, b and c.
 LANE_CASES = {
     f"v_mov_b32_dpp %0, %1 quad_perm:[2,0,3,3] {ALL}": lambda i, a, b, c: a[i // 4 * 4 + (2, 0, 3, 3)[i % 4]],
     f"v_mov_b32_dpp %0, %1 row_shr:3 {ALL}": lambda i, a, b, c: a[i - 3] if i % 16 >= 3 else c[i],
@@ -63,8 +63,8 @@ LANE_CASES = {
     "v_add_u32_sdwa %0, sext(%1), %2 dst_sel:DWORD src0_sel:BYTE_2 src1_sel:WORD_1": lambda i, a, b, c: (
         signed_byte(a[i], 2) + (b[i] >> 16)
     ),
-    "v_xor_b32_sdwa %0, %1, %2 dst_sel:BYTE_1 dst_unused:UNUSED_PRESERVE src0_sel:BYTE_3": lambda i, a, b, c: (
-        c[i] & ~0xFF00 | (byte(a[i], 3) ^ byte(b[i], 0)) << 8
+    "v_xor_b32_sdwa %0, %1, %2 dst_sel:BYTE_1 dst_unused:UNUSED_PRESERVE src0_sel:BYTE_3": (
+        lambda i, a, b, c: c[i] & ~0xFF00 | (byte(a[i], 3) ^ byte(b[i], 0)) << 8
     ),
     "v_sub_u16_sdwa %0, %1, %2 dst_sel:WORD_1 dst_unused:UNUSED_PAD": lambda i, a, b, c: a[i] - b[i] << 16,
     "v_add_u16 %0, %1, %2": lambda i, a, b, c: (a[i] + b[i]) % 2**16,
@@ -95,7 +95,8 @@ KERNELS = Kernels(
     "const u32* x, const u32* y, u32* out",
     {
         name: f"""u32 at = GROUP * 64 + THREAD, a = x[at], b = y[at], c = out[at];
-        asm volatile("{code}\\ns_waitcnt lgkmcnt(0)" : "+v"(c), "+v"(a), "+v"(b) : : "vcc", "v20", "v21");
+        asm volatile("s_nop 1\\n{code}\\ns_waitcnt lgkmcnt(0)"
+                     : "+v"(c), "+v"(a), "+v"(b) : : "vcc", "v20", "v21");
         out[at] = c;"""
         for name, code in ({code: code for code in LANE_CASES} | CONVERSIONS).items()
     },

@@ -1,4 +1,4 @@
-"""Ordinary Triton kernels against torch. Triton's lowerings were proven on the chip, so they check the layouts."""
+"""Ordinary Triton kernels against torch. Triton was written for the chip, so it checks the lane layouts."""
 
 import pytest
 import torch
