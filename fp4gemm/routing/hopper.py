@@ -1,5 +1,140 @@
-"""The sm_90 routes."""
+"""The sm_90 routes: their options, and what each declines."""
 
-from fp4gemm.routing.route import RouteSet
+from fp4gemm.kernels.hopper.geometry import MOST_STAGES, shared_limit
+from fp4gemm.kernels.hopper.pipelines import dense_pipeline, direct_shared_bytes, moe_pipelines
+from fp4gemm.problem import LinearProblem, MoeProblem, Problem
+from fp4gemm.routing.hopper_rules import (
+    complete_direct,
+    complete_split_k,
+    complete_two_pass,
+    complete_two_stage,
+    rank_hopper_routes,
+)
+from fp4gemm.routing.hopper_search import (
+    direct_candidates,
+    direct_variations,
+    split_k_candidates,
+    two_pass_candidates,
+    two_pass_variations,
+    two_stage_candidates,
+    two_stage_variations,
+)
+from fp4gemm.routing.route import Config, Route, RouteSet
+from fp4gemm.target import Target
 
-HOPPER_ROUTES = RouteSet((), lambda problem, target: ())
+LONGEST_STAGED_ROW = 1 << 17  # a block holds a whole token in registers
+_FLAG = (False, True)
+_WGMMA_WIDTHS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160)
+_BLOCK_N = (64, 128, 192, 256)
+_BLOCK_OPTIONS = {"block_n": _BLOCK_N, "steps": range(1, 9), "ahead": _FLAG, "resident": range(1, 5)}
+
+_DIRECT_OPTIONS = {
+    "block_m": (8, 16, 32),
+    "block_n": (16, 32, 64, 128),
+    "warps_k": range(1, 17),
+    "steps": range(1, 9),
+    "evict": _FLAG,
+}
+_TWO_PASS_OPTIONS = {
+    "block_m": (*_WGMMA_WIDTHS, 192, 224, 256),
+    **_BLOCK_OPTIONS,
+    "stages": range(1, MOST_STAGES + 1),
+    "batch": (1, 2),
+    "groups_k": range(1, 5),
+    "splits": range(1, 9),
+    "multicast": (1, 2),
+    "fp8": _FLAG,
+    "evict": _FLAG,
+    "staging_threads": (128, 256, 512, 1024),
+    "share_sm": _FLAG,
+}
+_TWO_STAGE_OPTIONS = {
+    "block_m": _WGMMA_WIDTHS,
+    **{f"{stage}_{name}": values for stage in ("up", "down") for name, values in _BLOCK_OPTIONS.items()},
+    "turns": range(1, 9),
+    "fp8": _FLAG,
+    "evict": _FLAG,
+}
+
+
+def _declines_layout(problem: Problem, target: Target) -> str | None:
+    if problem.layout != "hopper":
+        return f"it reads only prepared weights, and this one's layout is {problem.layout!r}"
+    return None
+
+
+def _declines_staging(problem: Problem, target: Target) -> str | None:
+    longest = max(problem.k, problem.n) if isinstance(problem, MoeProblem) else problem.k
+    if longest > LONGEST_STAGED_ROW:
+        return f"it stages rows of at most {LONGEST_STAGED_ROW} values, and these have {longest}"
+    return _declines_layout(problem, target)
+
+
+def _rejects_direct(config: Config, problem: LinearProblem, target: Target) -> str | None:
+    if (warps := config["block_n"] // 16 * config["warps_k"]) > 32:
+        return f"it has {warps} warps, and the most is 32"
+    if (needed := direct_shared_bytes(config)) > shared_limit(1):
+        return f"it needs {needed} bytes of shared memory, and has {shared_limit(1)}"
+    return None
+
+
+def _rejects_two_pass(config: Config, problem: LinearProblem, target: Target) -> str | None:
+    return dense_pipeline(problem, config).fault()
+
+
+def _rejects_two_stage(config: Config, problem: MoeProblem, target: Target) -> str | None:
+    for name, pipeline in zip(("gate/up", "down"), moe_pipelines(problem, config), strict=True):
+        if fault := pipeline.fault():
+            return f"in the {name} kernel, {fault}"
+    return None
+
+
+HOPPER_ROUTES = RouteSet(
+    (
+        Route(
+            "linear",
+            "direct",
+            "hopper",
+            _DIRECT_OPTIONS,
+            _declines_layout,
+            complete_direct,
+            _rejects_direct,
+            direct_candidates,
+            direct_variations,
+        ),
+        Route(
+            "linear",
+            "split_k",
+            "hopper",
+            {**_DIRECT_OPTIONS, "splits": range(2, 9)},
+            _declines_layout,
+            complete_split_k,
+            _rejects_direct,
+            split_k_candidates,
+            direct_variations,
+        ),
+        Route(
+            "linear",
+            "two_pass",
+            "hopper",
+            _TWO_PASS_OPTIONS,
+            _declines_staging,
+            complete_two_pass,
+            _rejects_two_pass,
+            two_pass_candidates,
+            two_pass_variations,
+        ),
+        Route(
+            "moe",
+            "two_stage",
+            "hopper",
+            _TWO_STAGE_OPTIONS,
+            _declines_staging,
+            complete_two_stage,
+            _rejects_two_stage,
+            two_stage_candidates,
+            two_stage_variations,
+        ),
+    ),
+    rank_hopper_routes,
+)

@@ -58,6 +58,8 @@ class Route:
     rejects: Callable[[Config, Any, Target], str | None] = lambda config, problem, target: None
     # Configs, whole or partial, that are worth the tuner's time. Rejected ones are passed over.
     candidates: Callable[[Any, Target], Iterable[Config]] = lambda problem, target: ({},)
+    # Configs a small change away from this complete one, which the tuner tries round its best so far.
+    variations: Callable[[Config, Any, Target], Iterable[Config]] = lambda config, problem, target: ()
 
     @property
     def form(self) -> str:

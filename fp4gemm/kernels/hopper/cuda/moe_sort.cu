@@ -1,0 +1,134 @@
+// The first MoE launch. Its first blocks sort slots by expert; each of the others stages one token.
+//
+// A sorting block counts every expert's slots, and lays out the rows of THREADS / 32 experts from a bitmap of
+// their tokens. The bitmap keeps tokens in order, and merges a token's repeats of an expert into one row.
+// The last experts come first: shared experts are numbered last, and their long tiles should start early.
+#include "schedule.cuh"
+#include "staged.cuh"
+
+constexpr int OWN_EXPERTS = THREADS / 32, SORTING_BLOCKS = ceil_div(EXPERTS, OWN_EXPERTS);
+
+struct Arguments {
+  DenseTokens x;
+  StagedTokens staged;
+  Schedule schedule;
+  const void* ids;
+  const void* weights;
+  const void* expert_map;
+  i64 map_length, tokens;
+};
+
+template <Type TYPE>
+DEVICE i64 read_index(const void* indices, i64 at) {
+  return TYPE == Type::int64 ? __ldg((const i64*)indices + at) : __ldg((const int*)indices + at);
+}
+
+// A slot's expert in this bank, or -1.
+DEVICE int expert_of(const Arguments& args, int slot) {
+  i64 id = read_index<IDS>(args.ids, slot);
+  if (EXPERT_MAP != Type::none)
+    id = id >= 0 && id < args.map_length ? read_index<EXPERT_MAP>(args.expert_map, id) : -1;
+  return id >= 0 && id < EXPERTS ? id : -1;
+}
+
+// Calls `use(token, expert)` for this thread's share of the valid slots, with several loads in flight.
+template <typename Use>
+DEVICE void for_each_slot(const Arguments& args, Use use) {
+  constexpr int AT_ONCE = 5;
+  const int slots = args.tokens * TOP_K;
+  ROLLED for (int first = threadIdx.x; first < slots; first += AT_ONCE * THREADS) {
+    int experts[AT_ONCE];
+    UNROLL for (int i = 0; i < AT_ONCE; i++) experts[i] =
+        expert_of(args, min(first + i * THREADS, slots - 1));
+    UNROLL for (int i = 0; i < AT_ONCE; i++) {
+      if (first + i * THREADS < slots && experts[i] >= 0) use((first + i * THREADS) / TOP_K, experts[i]);
+    }
+  }
+}
+
+DEVICE float routing_weight(const Arguments& args, int token, int expert) {
+  float sum = 0;
+  _Pragma("unroll 9") for (int slot = token * TOP_K; slot < (token + 1) * TOP_K; slot++) {
+    const float weight = to_float<WEIGHTS>(load_bits<WEIGHTS>(args.weights, slot));
+    if (expert_of(args, slot) == expert) sum += weight;
+  }
+  return sum;
+}
+
+// 32 tokens of one expert.
+struct TokenWord {
+  u32 present;
+  int first_row;
+};
+
+// One warp gives an expert its rows and tiles. `counts` includes repeats, so it only reserves room.
+DEVICE void lay_out_expert(const Schedule& schedule, int expert, const int* counts, TokenWord* words,
+                           int word_count) {
+  const int lane = lane_id();
+  int first_row = 0, first_tile = 0;
+  for (int later = expert + 1 + lane; later < EXPERTS; later += 32) {
+    first_row += round_up(counts[later], 8);
+    first_tile += ceil_div(counts[later], BLOCK_M);
+  }
+  first_row = __reduce_add_sync(ALL_LANES, first_row);
+  first_tile = __reduce_add_sync(ALL_LANES, first_tile);
+
+  int rows = 0;
+  for (int first = 0; first < word_count; first += 32) {
+    const int own = first + lane < word_count ? __popc(words[first + lane].present) : 0;
+    int through_own = own;
+    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+      const int before = __shfl_up_sync(ALL_LANES, through_own, distance);
+      if (lane >= distance) through_own += before;
+    }
+    if (first + lane < word_count) words[first + lane].first_row = first_row + rows + through_own - own;
+    rows += __shfl_sync(ALL_LANES, through_own, 31);
+  }
+
+  const int tiles = ceil_div(counts[expert], BLOCK_M);
+  for (int tile = lane; tile < tiles; tile += 32) {
+    const int size = round_up(ceil_div(counts[expert], tiles), 8),
+              count = min(max(rows - tile * size, 0), size);
+    schedule.tiles[first_tile + tile] = {u16(expert), u16(count), first_row + tile * size};
+  }
+  if (expert == 0 && lane == 0) *schedule.totals = {first_tile + tiles, first_row + round_up(counts[0], 8)};
+}
+
+DEVICE void sort_slots(const Arguments& args) {
+  extern __shared__ int counts[];  // [EXPERTS], then the bitmap, [OWN_EXPERTS][word_count]
+  TokenWord* bitmap = (TokenWord*)(counts + EXPERTS);
+  const int word_count = ceil_div(args.tokens, 32), first_expert = blockIdx.x * OWN_EXPERTS;
+  auto is_own = [&](int expert) { return u32(expert - first_expert) < OWN_EXPERTS; };
+  auto words_of = [&](int expert) { return bitmap + (expert - first_expert) * word_count; };
+
+  for (int i = threadIdx.x; i < EXPERTS + 2 * OWN_EXPERTS * word_count; i += THREADS) counts[i] = 0;
+  for (int slot = 16 * threadIdx.x; slot < args.tokens * TOP_K; slot += 16 * THREADS) {
+    prefetch_to_l2((const u8*)args.weights + slot * (WEIGHTS == Type::fp32 ? 4 : 2));
+  }
+  __syncthreads();
+  for_each_slot(args, [&](int token, int expert) {
+    atomicAdd(counts + expert, 1);
+    if (is_own(expert)) atomicOr(&words_of(expert)[token / 32].present, 1u << token % 32);
+  });
+  __syncthreads();
+  if (const int expert = first_expert + threadIdx.x / 32; expert < EXPERTS) {
+    lay_out_expert(args.schedule, expert, counts, words_of(expert), word_count);
+  }
+  __syncthreads();
+  for_each_slot(args, [&](int token, int expert) {
+    if (!is_own(expert)) return;
+    const TokenWord word = words_of(expert)[token / 32];
+    const int row = word.first_row + __popc(word.present & ((1u << token % 32) - 1));
+    args.schedule.row_tokens[row] = token;
+    args.schedule.row_weights[row] = routing_weight(args, token, expert);
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) moe_sort(const __grid_constant__ Arguments args) {
+  let_next_kernel_start();
+  if (blockIdx.x < SORTING_BLOCKS) {
+    sort_slots(args);
+  } else {
+    stage_token<THREADS>(args.x, args.staged, blockIdx.x - SORTING_BLOCKS);
+  }
+}

@@ -1,0 +1,76 @@
+// The end of a dense GEMM: summing the parts of a split K, and storing y. Uses N, DTYPE and SPLITS.
+#pragma once
+#include "config.h"
+
+// Stores the fragment whose corner is y[first_token, first_column].
+DEVICE void store_fragment(u16* y, int tokens, int first_token, int first_column, float4 f) {
+  const int token = first_token + lane_id() % 4 * 2, column = first_column + lane_id() / 4 * 2;
+  const u32 pairs[2] = {pack_pair<DTYPE>(f.x, f.z), pack_pair<DTYPE>(f.y, f.w)};
+  UNROLL for (int i = 0; i < 2; i++) {
+    if (token + i >= tokens || column >= N) continue;
+    u16* at = y + i64(token + i) * N + column;
+    if (N % 2 == 0) {
+      *(u32*)at = pairs[i];
+    } else {
+      at[0] = pairs[i];
+      if (column + 1 < N) at[1] = pairs[i] >> 16;
+    }
+  }
+}
+
+// Sums a tile's fragments over the SPLITS blocks of a cluster and LOCAL_PARTS parts of each, in a fixed
+// order. Fragment f belongs to block f % SPLITS, and its parts meet in that block's shared memory.
+template <int FRAGMENTS, int LOCAL_PARTS, int WARPS>
+struct SplitSum {
+  static constexpr int PARTS = SPLITS * LOCAL_PARTS, OWNED = ceil_div(FRAGMENTS, SPLITS);
+  static constexpr int INBOX_BYTES = PARTS > 1 ? PARTS * OWNED * 512 : 0;
+
+  float4* inbox;  // [PARTS][OWNED][32], then the barrier that counts arriving bytes
+
+  DEVICE static int rank() { return blockIdx.x % SPLITS; }
+  DEVICE u32 arrived() const { return shared_address(inbox) + INBOX_BYTES; }
+
+  // Every thread of the block calls this, and those that will `put` then call `wait_until_open`.
+  DEVICE void open() const {
+    if (SPLITS == 1) return;
+    if (threadIdx.x == 0) {
+      barrier_init(arrived(), 1);
+      barrier_arrive_expecting(arrived(), ceil_div(FRAGMENTS - rank(), SPLITS) * PARTS * 512);
+      publish_barriers();
+    }
+    cluster_arrive_relaxed();
+  }
+
+  DEVICE void wait_until_open() const {
+    if (SPLITS > 1) cluster_wait();
+  }
+
+  DEVICE void put(int fragment, int local_part, float4 f) const {
+    float4* slot = inbox + ((rank() * LOCAL_PARTS + local_part) * OWNED + fragment / SPLITS) * 32 + lane_id();
+    if (SPLITS > 1) {
+      send_to_block(shared_address(slot), arrived(), fragment % SPLITS, f);
+    } else {
+      *slot = f;
+    }
+  }
+
+  // Calls `use(fragment, sum)` for this warp's share of the block's fragments.
+  template <typename Use>
+  DEVICE void finish(int warp, Use use) const {
+    if (SPLITS > 1) {
+      barrier_wait(arrived(), 0);
+    } else {
+      sync_threads(1, 32 * WARPS);
+    }
+    _Pragma("unroll 4") for (int round = 0; round < ceil_div(OWNED, WARPS); round++) {
+      const int owned = round * WARPS + warp, fragment = owned * SPLITS + rank();
+      if (FRAGMENTS % (WARPS * SPLITS) != 0 && fragment >= FRAGMENTS) break;
+      float4 sum = inbox[owned * 32 + lane_id()];
+      UNROLL for (int part = 1; part < PARTS; part++) {
+        const float4 f = inbox[(part * OWNED + owned) * 32 + lane_id()];
+        sum = {sum.x + f.x, sum.y + f.y, sum.z + f.z, sum.w + f.w};
+      }
+      use(fragment, sum);
+    }
+  }
+};

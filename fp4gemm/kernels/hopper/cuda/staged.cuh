@@ -1,0 +1,152 @@
+// Activations as wgmma's second operand: how a token is written, and read back exactly. Uses K and OPERAND.
+//
+// A panel is 128 bytes of every token, in the K order of the weights' fragments and with wgmma's swizzle.
+// Tiles therefore reach shared memory by plain copies. A step of 128 k is one panel in e5m2, two in 16 bits.
+//
+// An e2m1 value times a power of two is an e5m2 value over 27 binades. So for e5m2, a token's top scale is
+// normalised to 2^13, and its factor undoes that. Blocks that would fall out of range are lifted into it.
+// A token that the fast path would get wrong is wide: its factor is negative, and its lifts are recorded.
+#pragma once
+#include "weights.cuh"
+
+constexpr bool FP8 = OPERAND == Type::e5m2;
+constexpr int PANELS_PER_STEP = FP8 ? 1 : 2, PANELS = STEPS * PANELS_PER_STEP;
+constexpr int BLOCKS = STEPS * 4;
+// Top scales between these cannot overflow or underflow fp32 on the fast path.
+constexpr int LOWEST_TAME_SCALE = 127 - 60, HIGHEST_TAME_SCALE = 127 + 60;
+
+struct StagedTokens {
+  u8* panels;      // [PANELS][rows][128]
+  float* factors;  // [rows]
+  u8* lifts;       // [rows][BLOCKS], in binades
+  i64 rows;        // a multiple of 8
+
+  DEVICE u8* panel(int index) const { return panels + index * rows * 128; }
+  DEVICE u8* chunk(int row, int step, int index) const {
+    return panel(step * PANELS_PER_STEP + index / 8) + i64(row) * 128 + (index % 8 ^ row % 8) * 16;
+  }
+
+  // Elements 8 * word to 8 * word + 7 of block `lane % 4` of a step: bf16, or fp16 if the operand is.
+  DEVICE Octet read_exactly(int row, int step, int word) const {
+    auto read = [&](int index) { return load_u32(chunk(row, step, index) + lane_id() % 4 * 4); };
+    if constexpr (!FP8) return {{read(4 * word), read(4 * word + 1), read(4 * word + 2), read(4 * word + 3)}};
+    const float factor = factors[row];
+    const int lift = factor < 0 ? lifts[i64(row) * BLOCKS + step * 4 + lane_id() % 4] : 0;
+    const float unlifted = ldexpf(fabsf(factor), -lift);
+    Octet x = e5m2_to_fp16(read(2 * word), read(2 * word + 1));
+    UNROLL for (u32& pair : x.pair) {
+      pair = pack_pair<Type::bf16>(to_float<Type::fp16>(pair) * unlifted,
+                                   to_float<Type::fp16>(pair >> 16) * unlifted);
+    }
+    return x;
+  }
+
+  // The two writers take octet `index` of a row from each lane. Sixteen lanes hold a step.
+
+  DEVICE void write_e5m2(int row, int index, const Octet& e2m1, int exponent) const {
+    // This product's bf16 exponent field is its e5m2 one, so only three leading zeros have to go.
+    Octet x = times(e2m1, twice((exponent + 1) << 7));
+    UNROLL for (u32& pair : x.pair) pair = pair << 3 | (pair & 0x80008000);
+    const u32 first = permute_bytes(x.pair[0], x.pair[1], 0x7531),
+              last = permute_bytes(x.pair[2], x.pair[3], 0x7531);
+    const int word = index % 4, block = index / 4 % 4, odd = block % 2;
+    const u32 swapped = __shfl_xor_sync(ALL_LANES, odd ? first : last, 4);
+    if (index / 16 >= STEPS) return;
+    *(uint2*)(chunk(row, index / 16, 2 * word + odd) + block / 2 * 8) =
+        odd ? uint2{swapped, last} : uint2{first, swapped};
+  }
+
+  DEVICE void write_16_bits(int row, int index, Octet x) const {
+    // A chunk takes one pair from each of the step's four blocks, which is a transpose among four lanes.
+    const int word = index % 4, block = index / 4 % 4;
+    UNROLL for (int bit = 1; bit <= 2; bit *= 2) {
+      UNROLL for (int i = 0; i < 4; i++) {
+        if (i & bit) continue;
+        const u32 swapped = __shfl_xor_sync(ALL_LANES, block & bit ? x.pair[i] : x.pair[i + bit], 4 * bit);
+        x.pair[i] = block & bit ? swapped : x.pair[i];
+        x.pair[i + bit] = block & bit ? x.pair[i + bit] : swapped;
+      }
+    }
+    if (index / 16 < STEPS) *(Octet*)chunk(row, index / 16, 4 * word + block) = x;
+  }
+};
+
+// The largest and smallest scale among a token's non-zero blocks.
+struct ScaleRange {
+  int top = 0, bottom = 255;
+
+  DEVICE void include(const RoundedOctet& x) {
+    if (x.is_zero) return;
+    top = max(top, x.scale);
+    bottom = min(bottom, x.scale);
+  }
+
+  // THREADS is one warp or the whole block.
+  template <int THREADS>
+  DEVICE void share() {
+    auto across_warp = [&] {
+      *this = {__reduce_max_sync(ALL_LANES, top), __reduce_min_sync(ALL_LANES, bottom)};
+    };
+    across_warp();
+    if constexpr (THREADS > 32) {
+      __shared__ int2 of_warp[THREADS / 32];
+      if (lane_id() == 0) of_warp[threadIdx.x / 32] = {top, bottom};
+      __syncthreads();
+      const int2 other = of_warp[min(lane_id(), THREADS / 32 - 1)];
+      *this = {other.x, other.y};
+      across_warp();
+    }
+  }
+};
+
+// A source of tokens has `load(row, octet)`, and `round` for what that returns.
+struct DenseTokens {
+  const u16* values;
+
+  DEVICE Octet load(int row, int octet) const {
+    return as_octet(__ldcs((const uint4*)(values + i64(row) * K) + octet));
+  }
+
+  DEVICE static RoundedOctet round(Octet x) {
+    if (QUANTIZE) return round_to_mxfp4(x);
+    if (DTYPE == Type::fp16) return {x, 127, true};
+    const u32 maximum = block_maximum(x);
+    return {x, scale_byte(maximum), maximum == 0};
+  }
+};
+
+// THREADS threads stage one token, holding all of it in registers while they find its range.
+template <int THREADS, typename Source>
+DEVICE void stage_token(const Source& source, const StagedTokens& staged, int row) {
+  constexpr int OCTETS = ceil_div(STEPS * 16, THREADS);
+  const int thread = threadIdx.x % THREADS;
+  decltype(source.load(0, 0)) loaded[OCTETS] = {};
+  UNROLL for (int i = 0; i < OCTETS; i++) {
+    if ((i + 1) * THREADS <= K / 8 || i * THREADS + thread < K / 8)
+      loaded[i] = source.load(row, i * THREADS + thread);
+  }
+  RoundedOctet x[OCTETS];
+  ScaleRange range;
+  UNROLL for (int i = 0; i < OCTETS; i++) range.include(x[i] = source.round(loaded[i]));
+  range.share<THREADS>();
+
+  const bool empty = range.top < range.bottom, has_nan = range.top == 255;
+  const bool out_of_range = FP8 ? range.top - range.bottom >= TOP_EXPONENT || range.top < LOWEST_TAME_SCALE
+                                : range.bottom < LOWEST_TAME_SCALE;
+  const bool wide = !empty && !has_nan && (out_of_range || range.top > HIGHEST_TAME_SCALE);
+  const int top = max(range.top, 14);  // so that the factor is a normal number
+  const float factor = FP8 ? __uint_as_float(has_nan ? 0x7fc00000 : (top - 13) << 23) : 1;
+  if (thread == 0) staged.factors[row] = wide ? -factor : factor;
+
+  UNROLL for (int i = 0; i < OCTETS; i++) {
+    const int index = i * THREADS + thread;
+    if constexpr (FP8) {
+      const int exponent = min(x[i].scale - top, 0) + TOP_EXPONENT;
+      staged.write_e5m2(row, index, x[i].values, max(exponent, 1));
+      if (wide && index % 4 == 0 && index / 4 < BLOCKS)
+        staged.lifts[i64(row) * BLOCKS + index / 4] = max(1 - exponent, 0);
+    } else {
+      staged.write_16_bits(row, index, QUANTIZE ? dequantized(x[i]) : x[i].values);
+    }
+  }
+}

@@ -1,0 +1,135 @@
+// Reads the prepared layout (format/hopper_layout.py) and decodes it into MMA fragments. Uses N and K.
+//
+// Weights are the MMA's first operand, so a warp's fragment of y is 16 columns x 8 tokens. Lane 4g + t holds
+// block t of weight rows 2g and 2g + 1, and a float4 of results: x and y are row 2g for tokens 2t and 2t + 1,
+// z and w the same for row 2g + 1.
+#pragma once
+#include "rounding.cuh"
+
+constexpr int STEP = 128, STEPS = ceil_div(K, STEP);
+constexpr int STRIP_ROWS = 32, STRIPS = ceil_div(N, STRIP_ROWS);
+constexpr int PIECE_CODE_BYTES = 2048, PIECE_BYTES = 2176;
+constexpr int TOP_EXPONENT = 27;
+
+// Where a lane's bytes lie in a piece. Each half of a strip belongs to one warp.
+DEVICE int codes_offset(int half, int row) { return half * 1024 + row * 512 + lane_id() * 16; }
+DEVICE int exponents_offset(int half) { return PIECE_CODE_BYTES + half * 64 + lane_id() * 2; }
+
+// The top scales and wide flags of a lane's two rows.
+struct RowInfo {
+  u32 bytes;
+
+  DEVICE u32 top(int row) const { return bytes >> 16 * row & 255; }
+  DEVICE bool is_wide(int row) const { return bytes >> 16 * row & 0xff00; }
+  // What undoes the normalising of a row's top scale to 2^13.
+  DEVICE float factor(int row) const { return __uint_as_float((top(row) - 13) << 23); }
+};
+
+struct Weights {
+  const u8* pieces;
+  const u16* rows;
+
+  // `strip` counts through all the matrices of a bank.
+  DEVICE const u8* piece(i64 strip, int step) const { return pieces + (strip * STEPS + step) * PIECE_BYTES; }
+  DEVICE RowInfo row_info(i64 strip, int half) const {
+    return {load_u32(rows + strip * STRIP_ROWS + half * 16 + lane_id() / 4 * 2)};
+  }
+};
+
+// One step of a lane's two rows.
+struct WeightStep {
+  Octet codes[2] = {};
+  u32 exponents = TOP_EXPONENT * 0x101;
+};
+
+template <bool EVICT_FIRST>
+DEVICE WeightStep load_weight_step(const u8* piece, int half) {
+  WeightStep w;
+  w.exponents = load_u16(piece + exponents_offset(half));
+  UNROLL for (int row = 0; row < 2; row++) w.codes[row] =
+      as_octet(load_once<EVICT_FIRST>(piece + codes_offset(half, row)));
+  return w;
+}
+
+// Eight bytes, one for each e2m1 magnitude.
+struct ByteTable {
+  u32 low, high;
+
+  // Bytes for codes 0 to 3 or 4 to 7 of a word.
+  DEVICE u32 magnitudes(u32 word, int part) const {
+    return permute_bytes(low, high, (word & 0x77777777) >> 16 * part);
+  }
+  DEVICE u32 signed_bytes(u32 word, int part) const {
+    return magnitudes(word, part) | (word << 4 * part & 0x80808080);
+  }
+};
+
+// The magnitudes times 2^(exponent - 14) in e5m2, which is also fp16's high byte. Zero stays zero.
+DEVICE ByteTable e5m2_table(u32 exponent) {
+  return {exponent * 0x04040400 + 0x06040000, exponent * 0x04040404 + 0x0e0c0a08};
+}
+
+// The same in bf16.
+struct Bf16Table {
+  ByteTable high_bytes, low_bytes;
+
+  DEVICE explicit Bf16Table(u32 exponent) {
+    const u32 a = exponent * 0x00800000 + 0x38000000, b = exponent * 0x00800080 + 0x38c03880;
+    const u32 c = b + 0x00800080, d = b + 0x01000100;
+    high_bytes = {permute_bytes(a, b, 0x7531), permute_bytes(c, d, 0x7531)};
+    low_bytes = {permute_bytes(a, b, 0x6420), permute_bytes(c, d, 0x6420)};
+  }
+};
+
+DEVICE Octet decode_bf16(u32 word, const Bf16Table& table) {
+  Octet values;
+  UNROLL for (int part = 0; part < 2; part++) {
+    const u32 high = table.high_bytes.signed_bytes(word, part), low = table.low_bytes.magnitudes(word, part);
+    values.pair[2 * part] = permute_bytes(low, high, 0x5140);
+    values.pair[2 * part + 1] = permute_bytes(low, high, 0x7362);
+  }
+  return values;
+}
+
+DEVICE Octet e5m2_to_fp16(u32 first_four, u32 last_four) {
+  return {{permute_bytes(0, first_four, 0x5040), permute_bytes(0, first_four, 0x7060),
+           permute_bytes(0, last_four, 0x5040), permute_bytes(0, last_four, 0x7060)}};
+}
+
+// Eight k of a lane's two rows at their true scale, which bf16 holds whatever the row's range.
+struct ExactWeights {
+  Octet rows[2];
+
+  DEVICE ExactWeights(const WeightStep& w, RowInfo info, int word) {
+    const Bf16Table unscaled(14);
+    UNROLL for (int row = 0; row < 2; row++) {
+      const u32 scale = ((w.exponents >> 8 * row) + info.top(row) - TOP_EXPONENT) & 255;
+      rows[row] = times(decode_bf16(w.codes[row].pair[word], unscaled), scale_pair(scale));
+    }
+  }
+
+  // Adds the product with the same eight k of token `lane / 4`.
+  template <Type TYPE>
+  DEVICE void multiply(float4& sum, const Octet& x) const {
+    if constexpr (TYPE == Type::fp16) {
+      // An fp16 value is exactly the sum of two bf16 ones.
+      Octet high, low;
+      UNROLL for (int i = 0; i < 4; i++) {
+        const float a = to_float<TYPE>(x.pair[i]), b = to_float<TYPE>(x.pair[i] >> 16);
+        high.pair[i] = pack_pair<Type::bf16>(a, b);
+        low.pair[i] = pack_pair<Type::bf16>(a - to_float<Type::bf16>(high.pair[i]),
+                                            b - to_float<Type::bf16>(high.pair[i] >> 16));
+      }
+      multiply<Type::bf16>(sum, low);
+      multiply<Type::bf16>(sum, high);
+    } else {
+      UNROLL for (int i = 0; i < 4; i += 2) {
+        asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, "
+            "%9}, {%0, %1, %2, %3};"
+            : "+f"(sum.x), "+f"(sum.y), "+f"(sum.z), "+f"(sum.w)
+            : "r"(rows[0].pair[i]), "r"(rows[1].pair[i]), "r"(rows[0].pair[i + 1]), "r"(rows[1].pair[i + 1]),
+              "r"(x.pair[i]), "r"(x.pair[i + 1]));
+      }
+    }
+  }
+};

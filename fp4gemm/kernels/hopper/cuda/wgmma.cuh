@@ -1,0 +1,72 @@
+// wgmma with its first operand in registers, for each width that a tile can have. Uses OPERAND.
+#pragma once
+#include "config.h"
+
+// sums = a * b, or sums += a * b if `add`. `a` is 64 weight rows; `b` describes WIDTH tokens in shared
+// memory.
+template <int WIDTH>
+DEVICE void wgmma(float* sums, const u32 (&a)[4], u64 b, bool add);
+
+// The descriptor of a swizzled panel: rows of 128 bytes, in groups of eight. Adding 2 moves on by one wgmma.
+DEVICE u64 panel_descriptor(u32 address) { return 0x4000004000010000 | (address & 0x3ffff) >> 4; }
+
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+// wgmma uses registers after it is issued. These keep the compiler from moving their other uses across it.
+DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)); }
+DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+// Inline assembly cannot take an array, so each width spells out its operands.
+// clang-format off
+#define SUMS_FROM(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define SUMS_8 SUMS_FROM(0)
+#define SUMS_16 SUMS_8, SUMS_FROM(4)
+#define SUMS_32 SUMS_16, SUMS_FROM(8), SUMS_FROM(12)
+#define SUMS_48 SUMS_32, SUMS_FROM(16), SUMS_FROM(20)
+#define SUMS_64 SUMS_48, SUMS_FROM(24), SUMS_FROM(28)
+#define SUMS_80 SUMS_64, SUMS_FROM(32), SUMS_FROM(36)
+#define SUMS_96 SUMS_80, SUMS_FROM(40), SUMS_FROM(44)
+#define SUMS_112 SUMS_96, SUMS_FROM(48), SUMS_FROM(52)
+#define SUMS_128 SUMS_112, SUMS_FROM(56), SUMS_FROM(60)
+#define SUMS_144 SUMS_128, SUMS_FROM(64), SUMS_FROM(68)
+#define SUMS_160 SUMS_144, SUMS_FROM(72), SUMS_FROM(76)
+#define NAMES_8 "%0, %1, %2, %3"
+#define NAMES_16 NAMES_8 ", %4, %5, %6, %7"
+#define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_48 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define NAMES_64 NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_80 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define NAMES_96 NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define NAMES_112 NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define NAMES_128 NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_144 NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define NAMES_160 NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+
+#define WGMMA(WIDTH, TYPES, FLAGS, A_AND_B, ADD)                                                \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, " ADD ", 0; "                                \
+               "wgmma.mma_async.sync.aligned.m64n" #WIDTH TYPES                                 \
+               " {" NAMES_##WIDTH "}, " A_AND_B ", add, " FLAGS "; }"                           \
+               : SUMS_##WIDTH : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)))
+
+#define DEFINE_WGMMA(WIDTH, A_AND_B, ADD)                                                       \
+  template <>                                                                                   \
+  DEVICE void wgmma<WIDTH>(float* sums, const u32 (&a)[4], u64 b, bool add) {                   \
+    if (OPERAND == Type::e5m2) WGMMA(WIDTH, "k32.f32.e5m2.e5m2", "1, 1", A_AND_B, ADD);         \
+    if (OPERAND == Type::bf16) WGMMA(WIDTH, "k16.f32.bf16.bf16", "1, 1, 0", A_AND_B, ADD);      \
+    if (OPERAND == Type::fp16) WGMMA(WIDTH, "k16.f32.f16.f16", "1, 1, 0", A_AND_B, ADD);        \
+  }
+
+DEFINE_WGMMA(8, "{%4, %5, %6, %7}, %8", "%9")
+DEFINE_WGMMA(16, "{%8, %9, %10, %11}, %12", "%13")
+DEFINE_WGMMA(32, "{%16, %17, %18, %19}, %20", "%21")
+DEFINE_WGMMA(48, "{%24, %25, %26, %27}, %28", "%29")
+DEFINE_WGMMA(64, "{%32, %33, %34, %35}, %36", "%37")
+DEFINE_WGMMA(80, "{%40, %41, %42, %43}, %44", "%45")
+DEFINE_WGMMA(96, "{%48, %49, %50, %51}, %52", "%53")
+DEFINE_WGMMA(112, "{%56, %57, %58, %59}, %60", "%61")
+DEFINE_WGMMA(128, "{%64, %65, %66, %67}, %68", "%69")
+DEFINE_WGMMA(144, "{%72, %73, %74, %75}, %76", "%77")
+DEFINE_WGMMA(160, "{%80, %81, %82, %83}, %84", "%85")
+// clang-format on
