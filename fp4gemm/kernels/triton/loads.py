@@ -1,0 +1,149 @@
+"""Reads one K step of codes or scales, plain or in aiter's shuffle (`format.layouts`), in place.
+
+Pointers stand at the tile's first row, so that offsets inside a tile fit 32 bits however large the tensor.
+Rows from `count` on are not read and come back as anything: they only reach outputs that nobody stores.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.constexpr_function
+def scale_row_bytes(k: int, shuffled: bool) -> int:
+    return (k + 255) // 256 * 8 if shuffled else k // 32
+
+
+@triton.jit
+def load_step(
+    base: tl.tensor,
+    rows: tl.tensor,
+    present: tl.tensor,
+    step: tl.tensor,
+    width: tl.constexpr,
+    length: tl.constexpr,
+) -> tl.tensor:
+    """[rows, width]: the `step`-th run of `width` elements in rows of `length`, with zeros past the end."""
+    return _load_inside(
+        base,
+        rows[:, None] * length,
+        tl.arange(0, width),
+        present[:, None],
+        step * width,
+        width,
+        length,
+        False,
+    )
+
+
+@triton.jit
+def _load_inside(
+    base: tl.tensor,
+    row_offsets: tl.tensor,
+    columns: tl.tensor,
+    present: tl.tensor,
+    start: tl.tensor,
+    width: tl.constexpr,
+    length: tl.constexpr,
+    non_temporal: tl.constexpr,
+) -> tl.tensor:
+    cache: tl.constexpr = ".cg" if non_temporal else ""
+    pointers = base + start + (row_offsets + columns)
+    if length % width:
+        tile = tl.load(pointers, present & (columns < length - start), other=0, cache_modifier=cache)
+    else:
+        tile = tl.load(pointers, present, cache_modifier=cache)
+    return tile
+
+
+@triton.jit
+def _load_runs(
+    base: tl.tensor,
+    rows: tl.tensor,
+    present: tl.tensor,
+    step: tl.tensor,
+    run: tl.tensor,
+    runs: tl.constexpr,
+    group: tl.constexpr,
+    row_bytes: tl.constexpr,
+    non_temporal: tl.constexpr,
+) -> tl.tensor:
+    """[groups, runs, bytes] of a shuffle, in which each group of rows is one line of runs.
+
+    A run is one wave's load, and waves take neighbouring groups. So the bytes arrive in the very lanes
+    where the MFMA wants them, and undoing the shuffle costs no instruction.
+    """
+    width: tl.constexpr = runs * run.shape[0]
+    columns = tl.arange(0, runs)[None, :, None] * run.shape[0] + run[None, None, :]
+    row_offsets, present = rows[:, None, None] * row_bytes, present[:, None, None]
+    return _load_inside(
+        base, row_offsets, columns, present, step * width, width, group * row_bytes, non_temporal
+    )
+
+
+@triton.jit
+def _weight_rows(places: tl.tensor, count: tl.tensor, loop: tl.constexpr) -> tl.tuple:
+    """The rows that fill these places of a tile, and whether they exist."""
+    rows = places
+    if loop.pair_distance:
+        half: tl.constexpr = loop.block_n // 2
+        rows = places % half + places // half * loop.pair_distance
+        places %= half
+    return rows, places < (count if loop.ragged_n else loop.block_n)
+
+
+@triton.jit
+def load_weight_codes(codes: tl.tensor, count: tl.tensor, step: tl.tensor, loop: tl.constexpr) -> tl.tensor:
+    """[block_n, block_k / 2]."""
+    width: tl.constexpr = loop.block_k // 2
+    if loop.shuffled_weights:
+        # A run is 16 rows by 128 values. A wave multiplies the two groups of 16 that share their scales.
+        strips: tl.constexpr = loop.block_n // 32
+        groups = tl.arange(0, 2 * strips)
+        rows, present = _weight_rows(groups % strips * 32 + groups // strips * 16, count, loop)
+        run = tl.arange(0, 1024)
+        tile = _load_runs(codes, rows, present, step, run, width // 64, 16, loop.k // 2, loop.non_temporal)
+        tile = tile.reshape(2, strips, width // 64, 4, 16, 16).permute(1, 0, 4, 2, 3, 5)
+    else:
+        rows, present = _weight_rows(tl.arange(0, loop.block_n), count, loop)
+        row_offsets, columns = rows[:, None] * (loop.k // 2), tl.arange(0, width)
+        tile = _load_inside(
+            codes, row_offsets, columns, present[:, None], step * width, width, loop.k // 2, loop.non_temporal
+        )
+    return tile.reshape(loop.block_n, width)
+
+
+@triton.jit
+def load_shuffled_scales(
+    scales: tl.tensor, rows: tl.tensor, present: tl.tensor, step: tl.tensor, loop: tl.constexpr
+) -> tl.tensor:
+    """[32 * strips, block_k / 32] for the strips of 32 rows that start at `rows`. A run is 32 rows by 8."""
+    strips: tl.constexpr = rows.shape[0]
+    blocks: tl.constexpr = loop.block_k // 32
+    row_bytes: tl.constexpr = scale_row_bytes(loop.k, True)
+    if blocks >= 8:
+        run = tl.max_contiguous(tl.arange(0, 256), 4)
+        tile = _load_runs(scales, rows, present, step, run, blocks // 8, 32, row_bytes, False)
+        tile = tile.reshape(strips, blocks // 8, 4, 16, 2, 2).permute(0, 5, 3, 1, 4, 2)
+    else:
+        # A step of 128 takes two bytes from each dword of a run.
+        half_run = tl.arange(0, 128) // 2 * 4 + tl.arange(0, 128) % 2
+        scales += step // 2 * 256 + step % 2 * 2
+        tile = tl.load(scales + (rows[:, None] * row_bytes + half_run), present[:, None])
+        tile = tile.reshape(strips, 4, 16, 2).permute(0, 3, 2, 1)
+    tile = tile.reshape(32 * strips, blocks)
+    if loop.k % loop.block_k:
+        # Padding may hold 255, which makes NaN even of zeros.
+        tile = tl.where(tl.arange(0, blocks)[None, :] < loop.k // 32 - step * blocks, tile, 0)
+    return tile
+
+
+@triton.jit
+def load_weight_scales(scales: tl.tensor, count: tl.tensor, step: tl.tensor, loop: tl.constexpr) -> tl.tensor:
+    """[block_n, block_k / 32]."""
+    if loop.shuffled_weights:
+        rows, present = _weight_rows(tl.arange(0, loop.block_n // 32) * 32, count, loop)
+        tile = load_shuffled_scales(scales, rows, present, step, loop)
+    else:
+        rows, present = _weight_rows(tl.arange(0, loop.block_n), count, loop)
+        tile = load_step(scales, rows, present, step, loop.block_k // 32, loop.k // 32)
+    return tile
