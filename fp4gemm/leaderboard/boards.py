@@ -62,9 +62,10 @@ BOARDS = {board.key: board for board in (GEMM_BOARD, MOE_BOARD)}
 
 
 def cut_down(problem: Problem) -> Problem:
-    """A shape that the simulator runs in a moment. A GEMM keeps its K, which a row's splits depend on."""
+    """A shape that the simulator runs in a moment."""
     if isinstance(problem, LinearProblem):
-        return replace(problem, m=min(problem.m, 32), n=64)
+        # K and the ragged end of N are kept: with them the kernel compiles as it does at full size.
+        return replace(problem, m=min(problem.m, 64), n=256 + problem.n % 256)
     return replace(problem, m=8, n=256, k=256, experts=3, top_k=2)
 
 

@@ -43,12 +43,13 @@ def board_rows(board: Board) -> list[Row]:
 
 
 def _stand_ins(board: Board) -> dict[str, str]:
-    """For each module that reads a file or names every backend, what the submission has in its place."""
+    """What a submission has in place of the names that read files, load lazily or list every backend."""
     op, rows = board.op.upper(), board_rows(board)
     aiter_routes = {route.name for route in routes_for(board.op, "gfx950") if route.backend == "aiter"}
     with_aiter = any(row.route in aiter_routes for row in rows)
     backends = ["gfx950", "portable", "aiter"] if with_aiter else ["gfx950", "portable"]
     builders = ", ".join(f'"{backend}": {backend.upper()}_{op}_BUILDERS' for backend in backends)
+    aiter_missing = "_try_importing_aiter()" if with_aiter else '"no row of this file needs it"'
     return {
         "leaderboard.entries": f"""
 def custom_kernel(data: BoardInput) -> torch.Tensor:
@@ -88,11 +89,16 @@ def builders_of(backend: str) -> Builders:
 def read_hip_source() -> str:
     return {_text_literal(read_hip_source())}
 """,
-        "kernels.aiter_bridge": ""
-        if with_aiter
-        else """
-def why_aiter_is_missing() -> str:
-    return "no row of this file names a route of aiter's"
+        "kernels.aiter_bridge": f"""
+def why_aiter_is_missing() -> str | None:
+    return {aiter_missing}
+""",
+        "target": """
+import triton
+
+def active_triton_driver() -> Any:
+    # Not `driver.active`, which raises where there is no GPU.
+    return triton.runtime.driver._active
 """,
     }
 

@@ -5,7 +5,6 @@ It reads sources and imports nothing. The package's modules must import each oth
 """
 
 import ast
-import graphlib
 import symtable
 import sys
 import textwrap
@@ -61,7 +60,7 @@ class _Joiner:
     def __init__(self, package: Path, stand_ins: Mapping[str, str]) -> None:
         self.package, self.stand_ins = package, stand_ins
         self.modules: dict[str, _Module] = {}
-        self.needs: dict[str, list[str]] = defaultdict(list)
+        self.needs: dict[str, set[str]] = defaultdict(set)
         self.kept: dict[str, set[_Statement]] = defaultdict(set)
         self.imports: set[_Import] = set()
         self.origins: dict[str, str] = {}
@@ -92,7 +91,7 @@ class _Joiner:
                 self.claim(name, binding.source or binding.package)
                 self.imports.add(binding)
             elif binding.package and binding.source and self.bindings_of(binding.source, binding.clause):
-                self.needs[module].append(binding.source)
+                self.needs[module].add(binding.source)
                 self.reach(binding.source, name)
             else:
                 raise JoinError(f"{module} must import {name} by that name, from the module that defines it")
@@ -116,6 +115,13 @@ class _Joiner:
         if self.origins.setdefault(name, origin) != origin:
             raise JoinError(f"{name} comes from both {self.origins[name]} and {origin}; rename one")
 
+    def in_import_order(self, module: str, seen: set[str]) -> Iterator[str]:
+        if module not in seen:
+            seen.add(module)
+            for needed in sorted(self.needs[module]):
+                yield from self.in_import_order(needed, seen)
+            yield module
+
     def section(self, module: str) -> str:
         title = f"{self.path_of(module).relative_to(self.package.parent).as_posix()} ".ljust(108, "-")
         text = "\n".join(f"# {line}".rstrip() for line in [title, *self.modules[module].summary.splitlines()])
@@ -131,8 +137,7 @@ def join_modules(package: Path, module: str, name: str, stand_ins: Mapping[str, 
     """A script that defines `name` as `module` does. `stand_ins` gives source that rebinds modules' names."""
     joiner = _Joiner(package, stand_ins)
     joiner.reach(module, name)
-    order = graphlib.TopologicalSorter({module: [], **joiner.needs}).static_order()
-    sections = [joiner.section(module) for module in order if joiner.kept[module]]
+    sections = [joiner.section(each) for each in joiner.in_import_order(module, set()) if joiner.kept[each]]
     return "\n\n\n".join([_import_block(joiner.imports), *sections]).lstrip() + "\n"
 
 
