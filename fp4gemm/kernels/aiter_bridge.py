@@ -7,6 +7,7 @@ get the dtypes by which aiter picks its kernels.
 import importlib.util
 import re
 import sys
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -113,9 +114,9 @@ def aiter_quantize_sorted(x: torch.Tensor, order: AiterSorting) -> Packed:
     return data.view(*x.shape[:-1], -1), scales
 
 
-def _as_shuffled_bank(bank: MXFP4Tensor) -> torch.Tensor:
+def _as_shuffled_bank(data: torch.Tensor) -> torch.Tensor:
     """Without this attribute, which any view drops, CK silently runs its kernel for plain weights."""
-    typed = _as_fp4(bank.data)
+    typed = _as_fp4(data)
     typed.is_shuffled = True  # type: ignore[attr-defined]
     return typed
 
@@ -128,8 +129,8 @@ def aiter_gate_up_stage(
 
     aiter.ck_moe_stage1_fwd(
         x[0],
-        _as_shuffled_bank(gate_up),
-        _as_shuffled_bank(down),
+        _as_shuffled_bank(gate_up.data),
+        _as_shuffled_bank(down.data),
         order.slots,
         order.block_experts,
         order.counts,
@@ -165,7 +166,7 @@ def aiter_down_stage(
 
         flydsl_moe_stage2(
             hidden[0],
-            _as_shuffled_bank(down),
+            _as_shuffled_bank(down.data),
             *routing,
             tile_m=int(flydsl[1]),
             tile_n=int(flydsl[2]),
@@ -180,8 +181,8 @@ def aiter_down_stage(
     pipeline = "v1" if kernel == "64x32x32x128_1x1" else "v3"
     aiter.ck_moe_stage2_fwd(
         hidden[0],
-        _as_shuffled_bank(gate_up),
-        _as_shuffled_bank(down),
+        _as_shuffled_bank(gate_up.data),
+        _as_shuffled_bank(down.data),
         *routing,
         kernelName=f"moe_ck2stages_gemm2_{kernel}_MulABScaleExpertWeightShuffled_{pipeline}"
         "_Nswizzle0_Quant3_MulRoutedWeight1_FP4X2_FP4X2_B16",
@@ -190,3 +191,41 @@ def aiter_down_stage(
         activation=aiter.ActivationType.Silu,
         **factors,
     )
+
+
+def aiter_own_linear(data: torch.Tensor, scales: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+    """aiter alone, as the GEMM leaderboard's reference calls it: the benchmark's peer."""
+    import aiter
+    from aiter.ops.triton.quant import dynamic_mxfp4_quant
+    from aiter.utility.fp4_utils import e8m0_shuffle
+
+    data, scales = _as_fp4(data), _as_e8m0(scales)
+
+    def call(x: torch.Tensor) -> torch.Tensor:
+        x_data, x_scales = dynamic_mxfp4_quant(x)
+        x_data, x_scales = _as_fp4(x_data), _as_e8m0(e8m0_shuffle(x_scales))
+        return aiter.gemm_a4w4(x_data, data, x_scales, scales, dtype=x.dtype, bpreshuffle=True)
+
+    return call
+
+
+def aiter_own_moe(
+    gate_up: torch.Tensor,
+    gate_up_scales: torch.Tensor,
+    down: torch.Tensor,
+    down_scales: torch.Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """aiter alone, as the MoE leaderboard's reference calls it: the benchmark's peer."""
+    import aiter
+    from aiter.fused_moe import fused_moe
+
+    operands = _as_shuffled_bank(gate_up), _as_shuffled_bank(down), topk_weights.float(), topk_ids.int()
+    options = {
+        "activation": aiter.ActivationType.Silu,
+        "quant_type": aiter.QuantType.per_1x32,
+        "w1_scale": _as_e8m0(gate_up_scales),
+        "w2_scale": _as_e8m0(down_scales),
+    }
+    return lambda x: fused_moe(x, *operands, **options)

@@ -34,6 +34,8 @@ def _aiter_declines(problem: Problem, target: Target, n_step: int, largest_bytes
 # For each height of tile, the widest one. Widths go in steps of 128.
 _ASM_WIDEST = {32: 1024, 64: 1024, 96: 640, 128: 512, 160: 384, 192: 256, 224: 256, 256: 256}
 ASM_TILES = {f"{m}x{n}": (m, n) for m, widest in _ASM_WIDEST.items() for n in range(128, widest + 1, 128)}
+# These do not bound their stores by N: the spare columns of a partial tile would overwrite the next row.
+ASM_WHOLE_TILES = ("128x512", "192x256", "224x256", "256x256")
 
 
 def _hip_asm_declines(problem: LinearProblem, target: Target) -> str | None:
@@ -44,8 +46,12 @@ def _hip_asm_declines(problem: LinearProblem, target: Target) -> str | None:
 
 
 def _hip_asm_rejects(config: Config, problem: LinearProblem, target: Target) -> str | None:
-    if config["tile"] == "128x512" and problem.n % 512:
-        return f"N is {problem.n}; tile 128x512 needs a multiple of 512"
+    tile = config["tile"]
+    if tile in ASM_WHOLE_TILES and problem.n % (width := ASM_TILES[tile][1]):
+        return f"N is {problem.n}; tile {tile} needs a multiple of {width}"
+    # It steps its buffer bounds twice before it looks at K. With few rows they wrap, and it reads far out.
+    if tile == "256x256" and problem.k < 512:
+        return f"K is {problem.k}; tile 256x256 needs at least 512"
     return None
 
 

@@ -115,6 +115,15 @@ def random_layer(
     )
 
 
+def golden_layer(arrays):
+    def bank(name):
+        data = arrays[f"{name}_weight"]
+        return MXFP4Tensor.from_packed(data, arrays[f"{name}_weight_scale"].view(*data.shape[:2], -1))
+
+    routing = arrays["topk_weights"], arrays["topk_ids"]
+    return Layer(arrays["hidden_states"], bank("gate_up"), bank("down"), *routing)
+
+
 def exact_moe(
     layer,
     *,

@@ -1,16 +1,13 @@
 import gc
-from contextlib import nullcontext
 
 import pytest
 import torch
-
-import fp4gemm
 
 
 @pytest.fixture
 def route(request):
     """One of tests.contract.routes.RUNNERS, inside the simulator if that is where it runs."""
-    with fp4gemm.sim.gfx950() if request.param.place == "sim" else nullcontext():
+    with request.param.running():
         yield request.param
 
 

@@ -70,9 +70,9 @@ class Runner:
     def moe(self, *args, **options):
         return self.call(fp4gemm.moe, *args, **options)
 
-    def results_unused(self):
-        """A block in which the simulator may compile and launch without executing."""
-        return fp4gemm.sim.gfx950(execute=False) if self.place == "sim" else nullcontext()
+    def running(self, execute=True):
+        """The block in which to call this route. Where no result is read, the simulator need not execute."""
+        return fp4gemm.sim.gfx950(execute=execute) if self.place == "sim" else nullcontext()
 
 
 def _runners(ours, aiters=()):

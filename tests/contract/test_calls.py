@@ -106,7 +106,7 @@ def test_a_new_m_compiles_nothing(calls, route):
     def launch(m):
         calls.op(*(arg[:m] if isinstance(arg, torch.Tensor) else arg for arg in placed), route=choices[M - 1])
 
-    with route.results_unused():
+    with route.running(execute=False):
         launch(M)
         with forbid_compiling():
             for m in [*range(1, 70), *range(70, 2049, 1 if route.place == "gpu" else 23), 2048]:
@@ -125,7 +125,7 @@ def test_linear_allocates_only_what_it_must(route):
             route.launch(fp4gemm.linear, x, w, **options)
         return sum(allocations.sizes)
 
-    with route.results_unused():
+    with route.running(execute=False):
         allocated(x)
         scratch = allocated(x, out=out)
         assert allocated(x) == scratch + out.nbytes

@@ -5,7 +5,7 @@ import torch
 
 import fp4gemm
 from fp4gemm import MXFP4Tensor, Rounding
-from tests.contract.cases import AWAY, EVEN, Layer, assert_accurate, scaled_weight
+from tests.contract.cases import AWAY, EVEN, assert_accurate, golden_layer, scaled_weight
 from tests.contract.routes import on_routes
 from tests.support import GOLDEN_ROUNDINGS, exact_values, golden, golden_blocks, golden_quantiser_cases
 
@@ -69,15 +69,6 @@ def test_gemm(route, name):
 @on_routes("linear", both_layouts=True, without=["hip_asm"])
 def test_gemm_with_a_k_tail(route):
     check_gemm(route, "gemm2")
-
-
-def golden_layer(arrays):
-    def bank(name):
-        data = arrays[f"{name}_weight"]
-        return MXFP4Tensor.from_packed(data, arrays[f"{name}_weight_scale"].view(*data.shape[:2], -1))
-
-    routing = arrays["topk_weights"], arrays["topk_ids"]
-    return Layer(arrays["hidden_states"], bank("gate_up"), bank("down"), *routing)
 
 
 @on_routes("moe", both_layouts=True)

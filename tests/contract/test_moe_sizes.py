@@ -47,7 +47,7 @@ def test_sizes_of_2880_need_no_padding(route, precision):
 def test_scratch_grows_no_faster_than_the_slots(route):
     def scratch(tokens):
         layer = random_layer(tokens).on(route)
-        with route.results_unused():
+        with route.running(execute=False):
             route.launch(fp4gemm.moe, *layer)
             with Allocations() as allocations:
                 y = route.launch(fp4gemm.moe, *layer)
@@ -69,7 +69,7 @@ def test_long_inputs_are_worked_in_chunks(route):
     def largest_scratch(count):
         part = layer.tokens(torch.arange(count) % tokens).on(route)
         out = torch.empty_like(part.x)
-        with route.results_unused(), Allocations() as allocations:
+        with route.running(execute=False), Allocations() as allocations:
             route.launch(fp4gemm.moe, *part, out=out)
         return max(allocations.sizes)
 
