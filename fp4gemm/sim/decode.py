@@ -83,14 +83,12 @@ class Instruction:
         if line.branch_target is not None:
             return
         for token in _TOKEN.findall(line.arguments):
-            if operand := _parse_operand(token):
+            if operand := _parse_operand(token, len(self.operands) == 1 and self.mnemonic.startswith("v_")):
                 self.operands.append(operand)
             elif (modifier := _MODIFIER.fullmatch(token)) and not token.startswith(("src_", "ttmp", "flat_")):
                 self.modifiers[modifier[1]] = _parse_value(modifier[2] or modifier[3] or "1")
             else:
                 raise UnsupportedInstruction(f"unknown operand {token}")
-        if self.mnemonic.startswith("v_") and len(self.operands) > 1:
-            self.operands[1] = replace(self.operands[1], indexable=True)
 
     def take(self, modifier: str, default: Any = 0) -> Any:
         return self.modifiers.pop(modifier, default)
@@ -117,7 +115,7 @@ def parse_listing(listing: str) -> list[Line]:
 
 
 @functools.cache
-def _parse_operand(token: str) -> Operand | None:
+def _parse_operand(token: str, indexable: bool) -> Operand | None:
     if token == "off":
         return Operand("off")
     if token in _NAMED_REGISTERS:
@@ -125,7 +123,9 @@ def _parse_operand(token: str) -> Operand | None:
     if register := _REGISTER.fullmatch(token):
         file, first = register[1], int(register[2] or register[3])
         count = int(register[4] or first) - first + 1
-        return Operand("scalar" if file == "s" else "vector", first + FIRST_AGPR * (file == "a"), count)
+        if file == "s":
+            return Operand("scalar", first, count)
+        return Operand("vector", first + FIRST_AGPR * (file == "a"), count, indexable=indexable)
     if re.fullmatch(r"-?(0x[0-9a-f]+|\d+)", token):
         return Operand("constant", value=int(token, 0))
     if re.fullmatch(r"-?\d+\.\d+", token):
@@ -138,7 +138,7 @@ def _parse_operand(token: str) -> Operand | None:
         (r"sext\((.+)\)", {"sign_extend": True}),
     ]
     for pattern, change in wrappers:
-        if (wrapped := re.fullmatch(pattern, token)) and (inner := _parse_operand(wrapped[1])):
+        if (wrapped := re.fullmatch(pattern, token)) and (inner := _parse_operand(wrapped[1], indexable)):
             return replace(inner, **change)
     return None
 

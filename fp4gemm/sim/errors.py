@@ -14,7 +14,7 @@ class OutOfBounds(SimulationError):
 
 
 class MissingWait(SimulationError):
-    """A result was used too early: a load's before its `s_waitcnt`, or an instruction's before its `s_nop`."""
+    """A result was used too early: an `s_waitcnt` or an `s_nop` is missing."""
 
 
 class MissingBarrier(SimulationError):
