@@ -22,3 +22,20 @@ gfx950:
     - {m: [1, 8], n: 2112, k: 7168, route: hip_asm, config: {tile: 32x128}, source: published}
     - {m: [9, 64], n: 3072, k: 1536, route: hip_asm, config: {tile: 64x128}, source: published}
     - {m: [129, 256], n: 2880, k: 512, route: hip_asm, config: {tile: 32x384}, source: published}
+
+  # The benchmark shapes of amd-moe-mxfp4: DeepSeek-R1 with its shared expert counted in experts and top_k.
+  moe:
+    - {m: [1, 16], n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: estimated,
+       config: {block_m: 16, busy_block_m: 16, block_n: 128, block_k: 512, down_block_n: 256, down_block_k: 256, non_temporal: true}}
+    - {m: [65, 128], n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: estimated,
+       config: {block_m: 16, busy_block_m: 128, block_n: 128, block_k: 512, down_block_n: 256, down_block_k: 256, non_temporal: true}}
+    - {m: [257, 512], n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: estimated,
+       config: {block_m: 32, busy_block_m: 128, block_n: 128, block_k: 512, down_block_n: 256, down_block_k: 256, non_temporal: true}}
+    - {m: [1, 16], n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: estimated,
+       config: {block_m: 16, busy_block_m: 16, block_n: 64, block_k: 512, down_block_n: 256, down_block_k: 512, non_temporal: true}}
+    - {m: [65, 128], n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: estimated,
+       config: {block_m: 64, busy_block_m: 128, block_n: 128, block_k: 256, down_block_n: 256, down_block_k: 256, non_temporal: true}}
+    - {m: [257, 512], n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: estimated,
+       config: {block_m: 32, busy_block_m: 128, block_n: 128, block_k: 512, down_block_n: 256, down_block_k: 512, non_temporal: true}}
+    - {m: [257, 512], n: 2048, k: 7168, experts: 33, top_k: 9, route: two_stage, source: estimated,
+       config: {block_m: 32, busy_block_m: 128, block_n: 256, block_k: 512, down_block_n: 256, down_block_k: 512, non_temporal: true}}

@@ -42,7 +42,8 @@ def _complete_linear(route: str, given: Config, problem: LinearProblem, target: 
     busy = (tile for tile in tiles if 4 * _tile_count(problem, *tile) >= 3 * target.compute_units)
     block_m, block_n = tiles[0] if route == "split_k" else next(busy, tiles[-1])
     block_m, block_n = given.get("block_m", block_m), given.get("block_n", block_n)
-    longest_step = 128 if kind != "packed" and block_m >= 128 else 512 if block_m <= 32 else 256
+    halved = kind == "wide" or (kind == "fused" and block_m >= 128)
+    longest_step = (512 if block_m <= 32 else 256) // (2 if halved else 1)
     config = {
         "block_m": block_m,
         "block_n": block_n,

@@ -27,6 +27,7 @@ _PORTABLE_BOUNDS = {
     "block_k": (128, 128),
     "down_block_k": (128, 128),
     "num_warps": (4, 4),
+    "down_num_warps": (4, 4),
     "num_stages": (1, 2),
 }
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fp4gemm.kernels.triton.dense import build_triton_direct, build_triton_split_k, build_triton_two_pass
+from fp4gemm.kernels.triton.moe import build_triton_two_stage
 
 _TritonBuilders = dict[tuple[str, str], Callable[..., Any]]
 _LINEAR_BUILDERS: _TritonBuilders = {
@@ -12,7 +13,7 @@ _LINEAR_BUILDERS: _TritonBuilders = {
     ("linear", "split_k"): build_triton_split_k,
     ("linear", "two_pass"): build_triton_two_pass,
 }
-_MOE_BUILDERS: _TritonBuilders = {}
+_MOE_BUILDERS: _TritonBuilders = {("moe", "two_stage"): build_triton_two_stage}
 
 
 def _in_form(builders: _TritonBuilders, *, native: bool) -> _TritonBuilders:

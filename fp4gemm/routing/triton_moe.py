@@ -1,0 +1,100 @@
+"""`two_stage`: what it takes, and its tiles for shapes with no row. The rule has not been timed on an MI355X.
+
+`block_n`, `block_k` and `num_warps` belong to the gate/up GEMM; the down GEMM has its own.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+from fp4gemm.format.layouts import ceil_div
+from fp4gemm.problem import MoeProblem
+from fp4gemm.routing.route import Config, Route
+from fp4gemm.routing.triton_tiles import TILE_OPTIONS, layout_fault, leanest_block_k, rows_bucket, tile_fault
+from fp4gemm.target import Target
+
+# Offsets inside one expert, and inside one chunk of tokens, have 32 bits.
+_LARGEST_MOE_SIDE = 1 << 17
+_LARGEST_EXPERT_BYTES = 2**31 - 1
+
+
+def _two_stage_declines(problem: MoeProblem, target: Target) -> str | None:
+    if max(problem.n, problem.k) > _LARGEST_MOE_SIDE or problem.n * problem.k > _LARGEST_EXPERT_BYTES:
+        return (
+            f"I is {problem.n} and H is {problem.k}; the Triton kernels take up to {_LARGEST_MOE_SIDE}, "
+            "and under 2 GiB for one expert"
+        )
+    return layout_fault(problem)
+
+
+def _complete_two_stage(given: Config, problem: MoeProblem, target: Target) -> Config:
+    """A light tile holds an average expert with room to spare, and a busy one as many tokens as it can."""
+    tokens, wide = rows_bucket(problem.m), problem.precision == "a16w4"
+    slots = tokens * problem.top_k
+    tallest = given.get("busy_block_m", min(tokens, 64 if wide else 128))
+    block_m = given.get("block_m", min(rows_bucket(ceil_div(3 * slots, 2 * problem.experts)), 64, tallest))
+    longest_step = (512 if block_m <= 32 else 256) // (2 if wide else 1)
+    starved = min(problem.experts, slots) * ceil_div(2 * problem.n, 128) < target.compute_units
+    crowded = not wide and slots // 128 * ceil_div(2 * problem.n, 256) >= 2 * target.compute_units
+    block_n = given.get("block_n", 256 if crowded else 64 if starved and max(tallest, block_m) <= 32 else 128)
+    down_block_n = given.get("down_block_n", 256 if problem.k >= 2048 and not wide else 128)
+    return {
+        "block_m": block_m,
+        "busy_block_m": max(tallest, block_m),
+        "block_n": block_n,
+        "block_k": leanest_block_k(problem.k, longest_step),
+        "num_warps": max(2, block_n // 32),
+        "down_block_n": down_block_n,
+        "down_block_k": leanest_block_k(problem.n, longest_step),
+        "down_num_warps": max(2, down_block_n // 32),
+        "num_stages": 2,
+        "waves_per_eu": 2,
+        "non_temporal": True,
+        **given,
+    }
+
+
+def _two_stage_rejects(config: Config, problem: MoeProblem, target: Target) -> str | None:
+    light, busy, wide = config["block_m"], config["busy_block_m"], problem.precision == "a16w4"
+    for stage in ("", "down_"):
+        n, k, warps = (config[stage + option] for option in ("block_n", "block_k", "num_warps"))
+        for tile in (light, n, k), (busy, n, min(k, 128 if wide else 256)):
+            if fault := tile_fault(tile, {**config, "num_warps": warps}, wide):
+                return fault
+    return f"busy_block_m is {busy}, which is less than block_m, {light}" if busy < light else None
+
+
+def _two_stage_candidates(problem: MoeProblem, target: Target) -> Iterator[Config]:
+    yield {}
+    heights = [rows for rows in (16, 32, 64, 128) if rows <= rows_bucket(problem.m)]
+    for light, busy in itertools.combinations_with_replacement(heights, 2):
+        yield {"block_m": light, "busy_block_m": busy}
+    for option, values in (
+        ("block_n", (64, 128, 256)),
+        ("down_block_n", (128, 256)),
+        ("block_k", (256, 512)),
+        ("num_stages", (1, 3)),
+        ("non_temporal", (False,)),
+    ):
+        yield from ({option: value} for value in values)
+
+
+TWO_STAGE_ROUTE = Route(
+    "moe",
+    "two_stage",
+    "gfx950",
+    options={
+        **TILE_OPTIONS,
+        "block_m": (16, 32, 64, 128),
+        "busy_block_m": (16, 32, 64, 128, 256),
+        "block_n": (64, 128, 256),  # gate and up rows together
+        **{f"down_{option}": TILE_OPTIONS[option] for option in ("block_n", "block_k", "num_warps")},
+    },
+    declines=_two_stage_declines,
+    complete=_complete_two_stage,
+    rejects=_two_stage_rejects,
+    candidates=_two_stage_candidates,
+)
+
+
+def triton_moe_rule(problem: MoeProblem, target: Target) -> tuple[str, ...]:
+    return ("two_stage",)
