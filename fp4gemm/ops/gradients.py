@@ -1,0 +1,56 @@
+"""Backward passes in plain torch. Weights are constants, and every rounding is passed straight through."""
+
+import torch
+
+from fp4gemm.format.layouts import row_chunks
+from fp4gemm.format.rounding import Rounding, decode_blocks
+from fp4gemm.format.tensor import MXFP4Tensor
+from fp4gemm.problem import MoeOperands, SwiGLU
+from fp4gemm.reference import apply_swiglu, local_expert_ids, multiply_into, seen_activations
+
+
+def input_gradient(grad: torch.Tensor, w: MXFP4Tensor, matrix: int = 0) -> torch.Tensor:
+    """`grad @ w[matrix]` in fp32, dequantising a few rows of w at a time."""
+    total = grad.new_zeros(len(grad), w.shape[-1], dtype=torch.float32)
+    for rows in row_chunks(*w.shape[-2:], 1 << 24):
+        total.addmm_(grad[:, rows].float(), decode_blocks(*w.read_rows(matrix, rows), torch.float32))
+    return total
+
+
+def swiglu_gradient(grad: torch.Tensor, gate_up: torch.Tensor, activation: SwiGLU) -> torch.Tensor:
+    limit = torch.inf if activation.limit is None else activation.limit
+    raw_gate, raw_up = gate_up.chunk(2, -1)
+    gate, up = raw_gate.clamp(max=limit), raw_up.clamp(-limit, limit)
+    sigmoid = torch.sigmoid(activation.alpha * gate)
+    by_gate = (up + activation.up_offset) * sigmoid * (1 + activation.alpha * gate * (1 - sigmoid))
+    return torch.cat([grad * by_gate * (gate == raw_gate), grad * gate * sigmoid * (up == raw_up)], -1)
+
+
+def moe_gradients(
+    grad: torch.Tensor, operands: MoeOperands, precision: str, rounding: Rounding, activation: SwiGLU
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The fp32 gradients of x, topk_weights, gate_up_bias and down_bias. The intermediate is recomputed."""
+    x, gate_up, down, topk_weights, topk_ids, gate_up_bias, down_bias, expert_map = operands
+    grad = grad.reshape(-1, x.shape[-1]).float()
+    seen = seen_activations(x.reshape(grad.shape), precision, rounding)
+    ids = local_expert_ids(topk_ids, expert_map).reshape(-1, topk_ids.shape[-1])
+    weights = topk_weights.reshape(ids.shape).float()
+    by_x, by_weights = grad.new_zeros(grad.shape), grad.new_zeros(ids.shape)
+    by_gate_up_bias, by_down_bias = grad.new_zeros(gate_up.shape[:2]), grad.new_zeros(down.shape[:2])
+
+    for expert in ids[(ids >= 0) & (ids < down.shape[0])].unique().tolist():
+        tokens, slots = torch.where(ids == expert)
+        incoming, weight = grad[tokens], weights[tokens, slots, None]
+        projected = grad.new_empty(len(tokens), gate_up.shape[1])
+        bias = None if gate_up_bias is None else gate_up_bias[expert]
+        multiply_into(projected, seen[tokens], gate_up, expert, bias)
+        hidden = seen_activations(apply_swiglu(projected, activation).to(x.dtype), precision, rounding)
+
+        by_hidden = input_gradient(incoming, down, expert)
+        by_weights[tokens, slots] = (by_hidden * hidden).sum(1)
+        if down_bias is not None:
+            by_weights[tokens, slots] += (incoming * down_bias[expert]).sum(1)
+        by_projected = swiglu_gradient(weight * by_hidden, projected, activation)
+        by_x.index_add_(0, tokens, input_gradient(by_projected, gate_up, expert))
+        by_gate_up_bias[expert], by_down_bias[expert] = by_projected.sum(0), (weight * incoming).sum(0)
+    return by_x.view(x.shape), by_weights.view(topk_weights.shape), by_gate_up_bias, by_down_bias
