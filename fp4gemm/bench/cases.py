@@ -3,18 +3,17 @@
 import functools
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 import fp4gemm
 from fp4gemm.format.layouts import row_chunks
-from fp4gemm.format.rounding import BLOCK
+from fp4gemm.format.rounding import BLOCK, decode_blocks
 from fp4gemm.format.tensor import MXFP4Tensor, quantize
 from fp4gemm.problem import MoeProblem, Problem
+from fp4gemm.reference import apply_swiglu
 from fp4gemm.routing.route import Choice
-
-LOADS = ("even", "skewed")
 
 
 class Errors(NamedTuple):
@@ -24,9 +23,9 @@ class Errors(NamedTuple):
     worst: float
 
 
-# Two bf16 results may be a rounding apart, up to 2^-7. In MoE, an intermediate that lies on a rounding
-# boundary may fall either way, which moves one token's whole row.
-TOLERANCES = {"linear": Errors(4e-3, 0.01), "moe": Errors(1e-2, 0.25)}
+# Rounding to bf16 costs up to 2^-8. In MoE, an intermediate that lies on a rounding boundary may fall
+# either way, which moves one token's whole row.
+TOLERANCES = {"linear": Errors(4e-3, 0.008), "moe": Errors(1e-2, 0.25)}
 
 
 class WrongResultError(Exception):
@@ -51,21 +50,25 @@ class Case:
         self, x: torch.Tensor, precision: str, route: str | Choice | None, out: torch.Tensor | None = None
     ) -> torch.Tensor:
         op = getattr(fp4gemm, self.problem.op)
-        weights = self.plain if route == "torch" else self.weights
         rounding = self.problem.rounding
-        return op(x, *weights, *self.routing, precision=precision, rounding=rounding, route=route, out=out)
+        return op(
+            x, *self.weights, *self.routing, precision=precision, rounding=rounding, route=route, out=out
+        )
 
     def expected(self, precision: str) -> torch.Tensor:
+        """The result by the definition, summed in float64 and kept in float32."""
         if precision not in self._expected:
-            self._expected[precision] = self.run(self.x, precision, "torch")
+            problem = replace(self.problem, precision=precision)
+            exact: Any = _exact_moe if self.routing else _exact_product
+            self._expected[precision] = exact(problem, self.x, *self.plain, *self.routing)
         return self._expected[precision]
 
     def check(self, precision: str, route: str | Choice | None) -> Errors:
-        out = torch.full_like(self.expected(precision), math.nan)
+        out = torch.full_like(self.expected(precision), math.nan, dtype=self.x.dtype)
         return self.compare(self.run(self.x, precision, route, out), precision, TOLERANCES[self.problem.op])
 
     def compare(self, result: torch.Tensor, precision: str, allowed: Errors) -> Errors:
-        expected = self.expected(precision).float()
+        expected = self.expected(precision)
         if result.shape != expected.shape:
             raise WrongResultError(f"its shape is {list(result.shape)}, not {list(expected.shape)}")
         difference = (result.float() - expected).abs()
@@ -109,6 +112,40 @@ def flops(problem: Problem) -> int:
     return (
         2 * problem.m * problem.n * problem.k * (3 * problem.top_k if isinstance(problem, MoeProblem) else 1)
     )
+
+
+def bytes_needed(problem: Problem) -> int:
+    """Roughly what a case holds while it is checked."""
+    m, n, k = problem.m, problem.n, problem.k
+    matrices = 3 * problem.experts if isinstance(problem, MoeProblem) else 1
+    return 2 * matrices * n * k + 28 * m * (n + k)
+
+
+def _exact_product(problem: Problem, x: torch.Tensor, w: MXFP4Tensor, matrix: int = 0) -> torch.Tensor:
+    if problem.precision == "a4w4":
+        x = quantize(x, rounding=problem.rounding).dequantize(torch.float64)
+    x, product = x.double(), x.new_empty(len(x), w.shape[-2], dtype=torch.float32)
+    for rows in row_chunks(w.shape[-2], w.shape[-1], 1 << 20 if x.is_cpu else 1 << 25):
+        product[:, rows] = x @ decode_blocks(*w.read_rows(matrix, rows), torch.float64).T
+    return product
+
+
+def _exact_moe(
+    problem: MoeProblem,
+    x: torch.Tensor,
+    gate_up: MXFP4Tensor,
+    down: MXFP4Tensor,
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+) -> torch.Tensor:
+    total = torch.zeros_like(x, dtype=torch.float64)
+    for expert in ids.unique().tolist():
+        tokens, slots = (ids == expert).nonzero(as_tuple=True)
+        hidden = apply_swiglu(_exact_product(problem, x[tokens], gate_up, expert), problem.activation)
+        total[tokens] += weights[tokens, slots, None] * _exact_product(
+            problem, hidden.to(x.dtype), down, expert
+        )
+    return total.float()
 
 
 def draw_routing(problem: MoeProblem, load: str, random: torch.Generator) -> tuple[torch.Tensor, ...]:

@@ -12,13 +12,13 @@ from rich.progress import Progress
 
 from fp4gemm.bench.cases import Case, case_for, forget_cases
 from fp4gemm.bench.peers import peers_here
-from fp4gemm.bench.shapes import sizes_of
 from fp4gemm.bench.timing import REPEATS, time_cold, time_launches
 from fp4gemm.bench.trials import COMPILE_SECONDS, compile_trial
-from fp4gemm.bench.workers import DEFAULT_JOBS, CallFailedError, Worker, run_in_parallel
+from fp4gemm.bench.workers import DEFAULT_JOBS, CallFailedError, Worker, WorkerPool
 from fp4gemm.ops.planning import decide_here
 from fp4gemm.problem import PRECISIONS, Problem
-from fp4gemm.target import target_of
+from fp4gemm.routing.table_format import sizes_of
+from fp4gemm.target import Target, target_of
 
 FLOOR = "floor"
 # What a worker that builds a peer's expert bank may need.
@@ -73,10 +73,9 @@ class Comparison:
         return records
 
     def _blank_record(self, suite: str, problem: Problem, load: str) -> dict[str, Any]:
-        target = target_of(torch.device(self.device, 0))
         routes = {}
         for precision in (name for name in self.contenders if name in PRECISIONS):
-            decision = decide_here(replace(problem, precision=precision), target)
+            decision = decide_here(replace(problem, precision=precision), self._target)
             routes[precision] = {"route": decision.route.name, "config": dict(decision.config)}
             routes[precision]["by"] = "row" if decision.row else "rule"
         record = {"suite": suite, "op": problem.op, **sizes_of(problem), "load": load, "routes": routes}
@@ -90,10 +89,16 @@ class Comparison:
         if self.device == "cuda":
             memory = torch.cuda.get_device_properties(0).total_memory
             workers = max(1, min(workers, memory // _GPU_BYTES_PER_WORKER))
-        work = functools.partial(_compile_entry, device=self.device)
-        compiled = run_in_parallel(work, jobs, workers=workers, timeout=COMPILE_SECONDS, setup=self.setup)
-        for _ in progress.track(compiled, len(jobs), description="compiling"):
-            pass
+        work = functools.partial(_compile_entry, target=self._target, device=self.device)
+        with contextlib.closing(WorkerPool(workers, self.setup)) as pool:
+            for _ in progress.track(
+                pool.run(work, jobs, COMPILE_SECONDS), len(jobs), description="compiling"
+            ):
+                pass
+
+    @property
+    def _target(self) -> Target:
+        return target_of(torch.device(self.device, 0))
 
     def _ask(
         self, worker: Worker, function: Callable[..., Any], entry: Entry, record: dict[str, Any], *more: Any
@@ -107,10 +112,10 @@ class Comparison:
             return None
 
 
-def _compile_entry(entry: Entry, device: str) -> None:
+def _compile_entry(entry: Entry, target: Target, device: str) -> None:
     problem, load, name = entry
     if name in PRECISIONS:
-        compile_trial((replace(problem, precision=name), None), device, load)
+        compile_trial((replace(problem, precision=name), None), target, device, load)
     else:
         case = case_for(replace(problem, layout="plain"), device, load)
         peers_here()[name].builders[problem.op](case)(case.x).sum().item()

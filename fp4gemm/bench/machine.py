@@ -7,10 +7,14 @@ import torch
 from fp4gemm.target import Target, target_of
 
 
+def default_device() -> torch.device:
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
 def gpu_target(command: str) -> Target:
     if not torch.cuda.is_available():
         raise ValueError(f"{command} times kernels on a GPU, and torch {torch.__version__} finds none here")
-    return target_of(torch.device("cuda", 0))
+    return target_of(default_device())
 
 
 def installed_version(*distributions: str) -> str | None:

@@ -42,15 +42,6 @@ SUITES: dict[str, list[Problem]] = {
 _CSV_ALIASES = {"token": "m", "inter_dim": "n", "model_dim": "k", "expert": "experts", "topk": "top_k"}
 
 
-def sizes_of(problem: Problem) -> dict[str, int]:
-    return {name: getattr(problem, name) for name in SIZE_NAMES[problem.op]}
-
-
-def label(problem: Problem) -> str:
-    """The shape as it is typed."""
-    return "x".join(map(str, sizes_of(problem).values()))
-
-
 def checked_problem(sizes: dict[str, int], precision: str = "a4w4") -> Problem:
     op = "moe" if "experts" in sizes else "linear"
     for name, size in sizes.items():

@@ -8,11 +8,12 @@ import torch
 
 from fp4gemm.bench.cases import WrongResultError, case_for, forget_cases
 from fp4gemm.bench.timing import time_cold
-from fp4gemm.bench.workers import DEFAULT_JOBS, CallFailedError, Worker, run_in_parallel
-from fp4gemm.ops.planning import build_launcher, decide_here
+from fp4gemm.bench.workers import DEFAULT_JOBS, CallFailedError, Worker, WorkerPool
+from fp4gemm.kernels.aiter_bridge import why_aiter_is_missing
+from fp4gemm.ops.planning import decide_here
 from fp4gemm.problem import Problem
 from fp4gemm.routing.route import Choice
-from fp4gemm.target import target_of
+from fp4gemm.target import Target
 
 Trial = tuple[Problem, Choice]
 Timer = Callable[[Callable[[], object], int], float]
@@ -24,6 +25,7 @@ _TUNING_TIMER = functools.partial(time_cold, pause_us=150.0)
 class TrialRunner:
     """Each method raises CallFailedError for a candidate that is wrong, raises, crashes or hangs."""
 
+    target: Target
     device: str = "cuda"
     load: str = "even"
     jobs: int = DEFAULT_JOBS
@@ -32,15 +34,16 @@ class TrialRunner:
     # Runs first in each worker process.
     setup: Callable[[], object] | None = None
     _worker: Worker = field(init=False)
+    _pool: WorkerPool = field(init=False)
     _ready: Problem | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
-        self._worker = Worker(self.setup)
+        self._worker, self._pool = Worker(self.setup), WorkerPool(self.jobs, self.setup)
 
     def compile(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, CallFailedError | None]]:
         """Fills the backends' disk caches."""
-        work = functools.partial(compile_trial, device=self.device, load=self.load)
-        return run_in_parallel(work, trials, workers=self.jobs, timeout=COMPILE_SECONDS, setup=self.setup)
+        work = functools.partial(compile_trial, target=self.target, device=self.device, load=self.load)
+        return self._pool.run(work, trials, COMPILE_SECONDS)
 
     def check(self, problem: Problem, choice: Choice) -> None:
         self._prepare(problem)
@@ -53,6 +56,7 @@ class TrialRunner:
 
     def close(self) -> None:
         self._worker.close()
+        self._pool.close()
 
     def _prepare(self, problem: Problem) -> None:
         if problem != self._ready or not self._worker.alive:
@@ -61,19 +65,23 @@ class TrialRunner:
             self._ready = problem
 
 
-def compile_trial(trial: tuple[Problem, Choice | None], device: str, load: str) -> None:
+def compile_trial(trial: tuple[Problem, Choice | None], target: Target, device: str, load: str) -> None:
     problem, choice = trial
-    where = torch.empty(0, device=device).device
-    if decide_here(problem, target_of(where), choice).route.backend in ("hopper", "torch"):
-        build_launcher(problem, where, choice)
-        return
-    # Triton compiles at the first launch, which needs operands.
-    case = case_for(problem, device, load)
-    case.run(case.x, problem.precision, choice).sum().item()
-    torch.cuda.empty_cache()
+    decision = decide_here(problem, target, choice)
+    if decision.route.backend == "hopper":
+        from fp4gemm.kernels.hopper.builders import compile_hopper
+
+        compile_hopper(problem, decision.route.name, decision.config)
+    elif decision.route.backend != "torch":  # These compile at the first launch, which needs operands.
+        case = case_for(problem, device, load)
+        case.run(case.x, problem.precision, choice).sum().item()
+        torch.cuda.empty_cache()
 
 
 def _make_case(problem: Problem, device: str, load: str) -> None:
+    """Does what is slow beforehand, so that it does not count against the first candidate's timeout."""
+    if torch.version.hip:
+        why_aiter_is_missing()
     case_for(problem, device, load).expected(problem.precision).sum().item()
 
 

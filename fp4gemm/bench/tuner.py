@@ -1,22 +1,22 @@
 """Finds the fastest right config for a problem, and says what row, if any, should be written for it."""
 
 import statistics
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fp4gemm.bench.shapes import sizes_of
 from fp4gemm.bench.trials import TrialRunner
 from fp4gemm.bench.workers import CallFailedError
 from fp4gemm.problem import Problem
 from fp4gemm.routing.registry import route_sets
-from fp4gemm.routing.route import Choice, Route
+from fp4gemm.routing.route import Choice, Config, Route
 from fp4gemm.routing.router import decide
 from fp4gemm.routing.table import Row
+from fp4gemm.routing.table_format import sizes_of
 from fp4gemm.target import Target
 
 FIRST_REPEATS, FINAL_REPEATS = 5, 9
-FINALISTS, FINAL_PASSES = 4, 3
+FINALISTS, FINAL_PASSES = 5, 3
 # This route sums with bf16 atomics, so it becomes a default only if the user names it.
 OPT_IN_ROUTES = ("aiter_ck",)
 
@@ -31,9 +31,32 @@ class Contest:
     current: Choice
     current_row: Row | None
     rule: Choice
+    # The challengers' routes, and the candidate that each variation was made from.
+    routes: dict[str, Route] = field(default_factory=dict)
+    parents: dict[Choice, Choice] = field(default_factory=dict)
     first_us: dict[Choice, float] = field(default_factory=dict)
     final_us: dict[Choice, list[float]] = field(default_factory=dict)
     failures: dict[Choice, str] = field(default_factory=dict)
+
+    @property
+    def untried(self) -> list[Choice]:
+        return [c for c in self.candidates if c not in self.first_us and c not in self.failures]
+
+    def fastest(self, count: int) -> list[Choice]:
+        return sorted(self.first_us, key=self.first_us.__getitem__)[:count]
+
+    def enter(self, route: Route, configs: Iterable[Config], target: Target) -> list[Choice]:
+        """Adds the configs that are new once complete, and that the kernel can take."""
+        whole = (route.complete(given, self.problem, target) for given in configs)
+        taken = (config for config in whole if not route.rejects(config, self.problem, target))
+        known = set(self.candidates)
+        new = [
+            c
+            for c in dict.fromkeys(Choice(route.name, config, route.form) for config in taken)
+            if c not in known
+        ]
+        self.candidates += new
+        return new
 
     def us(self, choice: Choice) -> float | None:
         if choice in self.failures:
@@ -52,34 +75,51 @@ def plan_contest(
 ) -> Contest:
     """`routes` restricts the challengers. Today's choice and the rule's always take part."""
     current, rule = decide(problem, target, rows), decide(problem, target, ())
-    candidates = [current.choice, rule.choice]
+    seeded = list(dict.fromkeys([current.choice, rule.choice]))
+    contest = Contest(problem, seeded, current.choice, current.row, rule.choice)
     for route in tunable_routes(problem.op, target.arch):
         wanted = route.name in routes if routes else route.name not in OPT_IN_ROUTES
-        if not wanted or route.declines(problem, target):
+        if wanted and not route.declines(problem, target):
+            contest.routes[route.name] = route
+            contest.enter(route, ({}, *route.candidates(problem, target)), target)
+    return contest
+
+
+def add_variations(contest: Contest, target: Target, leaders: int) -> None:
+    """Enters the configs a step away from the fastest ones, and the fastest with others' good steps too."""
+    for leader in contest.fastest(leaders):
+        route = contest.routes.get(leader.route)
+        if route is None or route.form != leader.form or leader in contest.parents.values():
             continue
-        for given in ({}, *route.candidates(problem, target)):
-            config = route.complete(given, problem, target)
-            if not route.rejects(config, problem, target):
-                candidates.append(Choice(route.name, config, route.form))
-    return Contest(problem, list(dict.fromkeys(candidates)), current.choice, current.row, rule.choice)
+        configs = list(route.variations(leader.config, contest.problem, target))
+        blend = dict(leader.config)
+        for other in contest.fastest(4):
+            parent = contest.parents.get(other)
+            if parent and other.route == leader.route and contest.first_us[other] < contest.first_us[parent]:
+                step = {
+                    name: value for name, value in other.config.items() if parent.config.get(name) != value
+                }
+                blend = blend | step
+                configs.append(blend)
+        contest.parents |= dict.fromkeys(contest.enter(route, configs, target), leader)
 
 
-def hold_contest(contest: Contest, runner: TrialRunner, advance: Callable[[], object] = lambda: None) -> None:
-    """Checks every candidate and times it briefly, then times the best few in turn, several times over."""
-    problem = contest.problem
-    for choice in contest.candidates:
+def try_candidate(contest: Contest, choice: Choice, runner: TrialRunner) -> None:
+    """Checks it, and only if it is right times it, briefly."""
+    try:
+        runner.check(contest.problem, choice)
+        contest.first_us[choice] = runner.time(contest.problem, choice, FIRST_REPEATS)
+    except CallFailedError as failure:
+        contest.failures[choice] = str(failure)
+
+
+def hold_finals(contest: Contest, runner: TrialRunner) -> None:
+    """Times the best few in turn, several times over, so that a drift in the clocks favours none."""
+    finalists = list(dict.fromkeys([contest.current, contest.rule, *contest.fastest(FINALISTS)]))
+    for choice in finalists * FINAL_PASSES:
         if choice not in contest.failures:
             try:
-                runner.check(problem, choice)
-                contest.first_us[choice] = runner.time(problem, choice, FIRST_REPEATS)
-            except CallFailedError as failure:
-                contest.failures[choice] = str(failure)
-        advance()
-    fastest = sorted(contest.first_us, key=contest.first_us.__getitem__)[:FINALISTS]
-    for choice in list(dict.fromkeys([contest.current, contest.rule, *fastest])) * FINAL_PASSES:
-        if choice not in contest.failures:
-            try:
-                us = runner.time(problem, choice, FINAL_REPEATS)
+                us = runner.time(contest.problem, choice, FINAL_REPEATS)
                 contest.final_us.setdefault(choice, []).append(us)
             except CallFailedError as failure:
                 contest.failures[choice] = str(failure)

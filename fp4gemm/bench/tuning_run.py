@@ -1,6 +1,9 @@
-"""Tunes many problems into one table file, a problem at a time, so that a stopped run loses little."""
+"""Tunes many problems into one table file, a few at a time, so that a stopped run loses little."""
 
+import contextlib
 import json
+import math
+import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,9 +11,17 @@ from typing import Any
 
 from rich.progress import Progress
 
-from fp4gemm.bench.shapes import label
 from fp4gemm.bench.trials import TrialRunner
-from fp4gemm.bench.tuner import Contest, contest_record, hold_contest, measured_row, plan_contest, winner
+from fp4gemm.bench.tuner import (
+    Contest,
+    add_variations,
+    contest_record,
+    hold_finals,
+    measured_row,
+    plan_contest,
+    try_candidate,
+    winner,
+)
 from fp4gemm.format.tensor import prepared_layout
 from fp4gemm.problem import MoeProblem, Problem, chunk_tokens
 from fp4gemm.routing.route import Choice
@@ -18,7 +29,11 @@ from fp4gemm.routing.table import Row
 from fp4gemm.routing.table_checks import check_row, route_of, shared_sizes
 from fp4gemm.routing.table_edit import save_row, write_atomically
 from fp4gemm.routing.table_files import SHIPPED_TABLE, read_rows, shipped_rows
+from fp4gemm.routing.table_format import label
 from fp4gemm.target import Target
+
+# Problems that are searched together: enough to keep the compilers busy, and all that a stop can lose.
+_BATCH = 12
 
 
 @dataclass
@@ -29,9 +44,12 @@ class TuningRun:
     runner: TrialRunner
     routes: Collection[str] = ()
     min_gain: float = 0.02
-    # Let each row also cover the smaller M, down to the one tuned before it.
+    # Let each row also cover smaller M: down to half its own, or to the M tuned before it.
     cover: bool = False
     dry_run: bool = False
+    # How often to try variations of the fastest configs, and the seconds after which no such round starts.
+    rounds: int = 2
+    budget: float = math.inf
 
     @property
     def journal(self) -> Path:
@@ -53,30 +71,45 @@ class TuningRun:
         self._write_journal(finished)  # A folder that cannot be written should fail before the GPU's work.
         keys = [self._key(contest.problem) for contest in contests]
         yield from (finished[key] | {"resumed": True} for key in keys if key in finished)
-        waiting = {c.problem: c for c, key in zip(contests, keys, strict=True) if key not in finished}
-
-        trials = [(problem, choice) for problem, contest in waiting.items() for choice in contest.candidates]
-        compiled = progress.track(self.runner.compile(trials), len(trials), description="compiling")
-        for (problem, choice), failure in compiled:
-            # Workers that compile share the GPU's memory, which the one that times has to itself.
-            if failure and "OutOfMemory" not in str(failure):
-                waiting[problem].failures[choice] = str(failure)
-
-        timing = progress.add_task("timing", total=len(trials))
-        try:
-            for problem, contest in waiting.items():
-                hold_contest(contest, self.runner, lambda: progress.advance(timing))
-                chosen = winner(contest, self.min_gain)
-                verdict = self._settle(contest, chosen, [other.problem for other in contests])
-                record = contest_record(contest, chosen, verdict)
-                if chosen is not None:
-                    finished[self._key(problem)] = record
-                    self._write_journal(finished)
-                yield record
-        finally:
-            self.runner.close()
+        waiting = [contest for contest, key in zip(contests, keys, strict=True) if key not in finished]
+        deadline = time.monotonic() + self.budget
+        with contextlib.closing(self.runner):
+            for start in range(0, len(waiting), _BATCH):
+                batch = waiting[start : start + _BATCH]
+                self._search(batch, progress, deadline)
+                for contest in progress.track(batch, description="finals"):
+                    hold_finals(contest, self.runner)
+                    chosen = winner(contest, self.min_gain)
+                    verdict = self._settle(contest, chosen, [other.problem for other in contests])
+                    record = contest_record(contest, chosen, verdict)
+                    if chosen is not None:
+                        finished[self._key(contest.problem)] = record
+                        self._write_journal(finished)
+                    yield record
         if not self.dry_run:
             self.journal.unlink(missing_ok=True)
+
+    def _search(self, contests: list[Contest], progress: Progress, deadline: float) -> None:
+        self._try_untried(contests, progress)
+        for number in range(self.rounds):
+            if time.monotonic() < deadline:
+                for contest in contests:
+                    add_variations(contest, self.target, leaders=1 if number else 2)
+                self._try_untried(contests, progress)
+
+    def _try_untried(self, contests: list[Contest], progress: Progress) -> None:
+        by_problem = {contest.problem: contest for contest in contests}
+        trials = [(contest.problem, choice) for contest in contests for choice in contest.untried]
+        if not trials:
+            return
+        compiled = progress.track(self.runner.compile(trials), len(trials), description="compiling")
+        for (problem, choice), failure in compiled:
+            # The workers that compile compete for the GPU's memory, so that is not the candidate's fault.
+            if failure and "OutOfMemory" not in str(failure):
+                by_problem[problem].failures[choice] = str(failure)
+        built = [(contest, choice) for contest in contests for choice in contest.untried]
+        for contest, choice in progress.track(built, description="timing"):
+            try_candidate(contest, choice, self.runner)
 
     def _settle(self, contest: Contest, chosen: Choice | None, problems: list[Problem]) -> str:
         if chosen is None:
@@ -94,7 +127,7 @@ class TuningRun:
 
     def _widened(self, row: Row, problem: Problem, problems: list[Problem]) -> Row:
         below = [p.m for p in problems if p.m < problem.m and replace(p, m=problem.m) == problem]
-        wide = replace(row, sizes=row.sizes | {"m": (max(below, default=0) + 1, problem.m)})
+        wide = replace(row, sizes=row.sizes | {"m": (max(problem.m // 2, *below, 0) + 1, problem.m)})
         try:
             check_row(wide)
         except ValueError:  # The config does not suit the smallest M.
@@ -109,7 +142,7 @@ class TuningRun:
         return read_rows(self.table) if self.table.exists() else []
 
     def _key(self, problem: Problem) -> str:
-        settings = self.machine, self.runner.load, sorted(self.routes), self.min_gain, self.cover
+        settings = self.machine, self.runner.load, sorted(self.routes), self.min_gain, self.cover, self.rounds
         return json.dumps([label(problem), problem.precision, problem.rounding.ties, *settings])
 
     def _read_journal(self) -> dict[str, Any]:

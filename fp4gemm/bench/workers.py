@@ -39,6 +39,7 @@ class Worker:
     def call(self, function: Callable[..., Any], *arguments: Any, timeout: float) -> Any:
         if self._process is None:
             self._start()
+        process = self._process
         try:
             self._pipe.send((function, arguments))
             if not self._pipe.poll(timeout):
@@ -46,8 +47,8 @@ class Worker:
                 raise CallFailedError("hang", f"no result in {timeout:g} s")
             kind, value = self._pipe.recv()
         except (EOFError, ConnectionError):
-            self._process.join(5)
-            code = self._process.exitcode
+            process.join(5)
+            code = process.exitcode
             self.close()
             ending = f"by {signal.Signals(-code).name}" if code and code < 0 else f"with status {code}"
             raise CallFailedError("crash", f"its process ended {ending}") from None
@@ -79,38 +80,40 @@ class Worker:
         self.call(_get_ready, self._setup, timeout=START_SECONDS)
 
 
-def run_in_parallel(
-    function: Callable[[Job], object],
-    jobs: Sequence[Job],
-    *,
-    workers: int,
-    timeout: float,
-    setup: Callable[[], object] | None = None,
-) -> Iterator[tuple[Job, CallFailedError | None]]:
-    """Each job as it ends, with its failure if it had one."""
-    crew = [Worker(setup) for _ in range(min(workers, len(jobs)))]
-    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-    for worker in crew:
-        idle.put(worker)
+class WorkerPool:
+    """Workers start when they are first needed, and stay until `close`."""
 
-    def attempt(job: Job) -> tuple[Job, CallFailedError | None]:
-        worker = idle.get()
+    def __init__(self, size: int, setup: Callable[[], object] | None = None) -> None:
+        self._crew = [Worker(setup) for _ in range(size)]
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+        for worker in self._crew:
+            self._idle.put(worker)
+
+    def run(
+        self, function: Callable[[Job], object], jobs: Sequence[Job], timeout: float
+    ) -> Iterator[tuple[Job, CallFailedError | None]]:
+        """Each job as it ends, with its failure if it had one."""
+
+        def attempt(job: Job) -> tuple[Job, CallFailedError | None]:
+            worker = self._idle.get()
+            try:
+                worker.call(function, job, timeout=timeout)
+            except CallFailedError as failure:
+                return job, failure
+            finally:
+                self._idle.put(worker)
+            return job, None
+
+        threads = ThreadPoolExecutor(len(self._crew))
         try:
-            worker.call(function, job, timeout=timeout)
-        except CallFailedError as failure:
-            return job, failure
+            for future in as_completed([threads.submit(attempt, job) for job in jobs]):
+                yield future.result()
         finally:
-            idle.put(worker)
-        return job, None
+            threads.shutdown(wait=False, cancel_futures=True)
 
-    threads = ThreadPoolExecutor(max(len(crew), 1))
-    try:
-        for future in as_completed([threads.submit(attempt, job) for job in jobs]):
-            yield future.result()
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
-        with ThreadPoolExecutor(max(len(crew), 1)) as closers:
-            closers.map(Worker.close, crew)
+    def close(self) -> None:
+        with ThreadPoolExecutor(len(self._crew)) as threads:
+            threads.map(Worker.close, self._crew)
 
 
 def _get_ready(setup: Callable[[], object] | None) -> None:

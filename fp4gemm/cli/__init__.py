@@ -6,6 +6,9 @@ import typer
 from typer.core import TyperGroup
 
 from fp4gemm.cli.bench import bench
+from fp4gemm.cli.doctor import doctor
+from fp4gemm.cli.routes import routes_app
+from fp4gemm.cli.run import run
 from fp4gemm.cli.submission import submission_app
 from fp4gemm.cli.tune import tune
 
@@ -29,8 +32,9 @@ class OneLineErrors(TyperGroup):
 app = typer.Typer(
     cls=OneLineErrors, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
-app.command()(bench)
-app.command()(tune)
+for command in run, bench, tune, doctor:
+    app.command()(command)
+app.add_typer(routes_app, name="routes")
 app.add_typer(submission_app, name="submission")
 
 

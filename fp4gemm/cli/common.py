@@ -5,17 +5,21 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from fp4gemm.routing.route import Config
+from fp4gemm.bench.shapes import checked_problem
+from fp4gemm.format.rounding import Rounding
+from fp4gemm.problem import Problem
 from fp4gemm.routing.table_edit import write_atomically
-from fp4gemm.routing.table_format import flow_text
+from fp4gemm.routing.table_format import sizes_of
 
 
 class Precision(StrEnum):
@@ -28,6 +32,24 @@ class Load(StrEnum):
     skewed = "skewed"
 
 
+class DType(StrEnum):
+    bf16 = "bf16"
+    fp16 = "fp16"
+
+
+class Ties(StrEnum):
+    even = "even"
+    away = "away"
+
+
+SizeM = Annotated[int, typer.Argument(metavar="M", help="Rows of x, or tokens.")]
+SizeN = Annotated[
+    int, typer.Argument(metavar="N", help="Rows of the weight, or an expert's intermediate size.")
+]
+SizeK = Annotated[int, typer.Argument(metavar="K", help="Columns of x, or the hidden size.")]
+Experts = Annotated[int | None, typer.Option(help="Make it a MoE layer with this many experts.")]
+TopK = Annotated[int | None, typer.Option(help="Experts for each token.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Jobs = Annotated[
     int | None, typer.Option(min=1, help="Processes that compile. Default: a core each, up to 16.")
 ]
@@ -41,29 +63,25 @@ def show(*things: Any) -> None:
     Console(markup=False, highlight=False, emoji=False, width=1000, soft_wrap=True).print(*things)
 
 
-def describe_choice(route: str, config: Config) -> str:
-    return f"{route} {flow_text(dict(config))}" if config else route
-
-
 @contextmanager
 def progress_bars() -> Iterator[Progress]:
-    """Bars on a terminal. A log gets one line for each phase instead, as it ends."""
+    """A bar for the phase in hand, on a terminal, and a line for each phase as it ends."""
     console = Console(stderr=True)
     columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    kind = Progress if console.is_terminal else _LoggedProgress
-    with kind(
-        *columns, console=console, disable=not console.is_terminal, redirect_stdout=sys.stdout.isatty()
-    ) as bars:
+    quiet, on_screen = not console.is_terminal, sys.stdout.isatty()
+    with _Phases(*columns, console=console, disable=quiet, redirect_stdout=on_screen) as bars:
         yield bars
 
 
-class _LoggedProgress(Progress):
+class _Phases(Progress):
     def track(self, sequence: Any, total: Any = None, *, description: str = "", **_: Any) -> Any:  # type: ignore[override]
-        began, count = time.perf_counter(), 0
+        began, total = time.perf_counter(), len(sequence) if total is None else total
+        task = self.add_task(description, total=total)
         for item in sequence:
             yield item
-            count += 1
-        print(f"{description}: {count} in {time.perf_counter() - began:.1f} s", file=sys.stderr, flush=True)
+            self.advance(task)
+        self.remove_task(task)
+        self.console.print(f"{description}: {total} in {time.perf_counter() - began:.1f} s", highlight=False)
 
 
 def check_writable(*paths: Path | None) -> None:
@@ -79,9 +97,7 @@ def save_json(path: Path, value: Any) -> None:
     write_atomically(path, json.dumps(value, indent=1).encode() + b"\n")
 
 
-def with_each_m(problems: Sequence[Any], tokens: str | None) -> list[Any]:
-    from fp4gemm.bench.shapes import checked_problem, sizes_of
-
+def with_each_m(problems: Sequence[Problem], tokens: str | None) -> list[Problem]:
     if tokens is None:
         return list(problems)
     if not all(m.strip().isdecimal() for m in tokens.split(",")):
@@ -90,3 +106,17 @@ def with_each_m(problems: Sequence[Any], tokens: str | None) -> list[Any]:
         checked_problem(sizes_of(p) | {"m": int(m)}, p.precision) for p in problems for m in tokens.split(",")
     )
     return list(dict.fromkeys(resized))
+
+
+def typed_problem(
+    m: int, n: int, k: int, experts: int | None, top_k: int | None, precision: str, dtype: str, ties: str
+) -> Problem:
+    sizes = {"m": m, "n": n, "k": k}
+    if experts is not None and top_k is not None:
+        sizes |= {"experts": experts, "top_k": top_k}
+    elif experts is not None or top_k is not None:
+        raise ValueError("a MoE layer needs both --experts and --top-k")
+    activations = torch.bfloat16 if dtype == DType.bf16 else torch.float16
+    return replace(
+        checked_problem(sizes, str(precision)), dtype=activations, rounding=Rounding(ties=str(ties))
+    )

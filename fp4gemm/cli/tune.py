@@ -1,5 +1,6 @@
 """`fp4gemm tune`."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,7 +9,7 @@ import typer
 
 from fp4gemm.bench.machine import describe_machine, gpu_target
 from fp4gemm.bench.report import RESULTS_VERSION, figure, geomean, shape_of
-from fp4gemm.bench.shapes import SUITES, label, named_problems
+from fp4gemm.bench.shapes import SUITES, named_problems
 from fp4gemm.bench.trials import TrialRunner
 from fp4gemm.bench.tuner import OPT_IN_ROUTES, tunable_routes
 from fp4gemm.bench.tuning_run import TuningRun
@@ -19,7 +20,6 @@ from fp4gemm.cli.common import (
     Precision,
     Tokens,
     check_writable,
-    describe_choice,
     progress_bars,
     save_json,
     show,
@@ -28,8 +28,8 @@ from fp4gemm.cli.common import (
 from fp4gemm.format.rounding import Rounding
 from fp4gemm.kernels.aiter_bridge import why_aiter_is_missing
 from fp4gemm.problem import Problem
-from fp4gemm.routing.table_files import SHIPPED_TABLE, overlay_path
-from fp4gemm.routing.table_format import check_architecture, unknown_name
+from fp4gemm.routing.table_files import overlay_path, table_paths
+from fp4gemm.routing.table_format import check_architecture, describe_choice, label, unknown_name
 from fp4gemm.target import Target, named_target
 
 
@@ -47,8 +47,15 @@ def tune(
     precision: Annotated[list[Precision] | None, typer.Option(help="Repeatable. Default: a4w4.")] = None,
     route: Annotated[list[str] | None, typer.Option(help="Try only this route. Repeatable.")] = None,
     tokens: Tokens = None,
-    cover: Annotated[bool, typer.Option("--cover", help="Rows cover M down to the last M tuned.")] = False,
+    cover: Annotated[bool, typer.Option("--cover", help="Let a row cover M down to half its own.")] = False,
+    bucket: Annotated[
+        bool, typer.Option("--bucket", help="Round M up to a power of two, and --cover.")
+    ] = False,
     load: Annotated[Load, typer.Option(help="Experts' load.")] = Load.even,
+    rounds: Annotated[int, typer.Option(min=0, help="Rounds of variations on the fastest configs.")] = 2,
+    budget: Annotated[
+        float, typer.Option(min=0, help="Start no such round after this many seconds.")
+    ] = math.inf,
     min_gain: Annotated[float, typer.Option(min=0, max=99, help="Percent that a new row must gain.")] = 2,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Measure, and change no table.")] = False,
     fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume a stopped run.")] = False,
@@ -68,16 +75,19 @@ def tune(
     problems = with_each_m([problem for name in shapes for problem in named_problems(name)], tokens)
     if precision:
         problems = [replace(problem, precision=str(each)) for problem in problems for each in precision]
+    if bucket:
+        problems = [replace(problem, m=1 << (problem.m - 1).bit_length()) for problem in problems]
     target = _target(count)
     problems = _for_routes(problems, route or [], target)
-    runner = TrialRunner(load=str(load), jobs=jobs or DEFAULT_JOBS, timeout=timeout)
+    runner = TrialRunner(target, load=str(load), jobs=jobs or DEFAULT_JOBS, timeout=timeout)
     machine = {} if count else describe_machine()
-    run = TuningRun(table, target, machine, runner, route or (), min_gain / 100, cover, dry_run)
+    run = TuningRun(
+        table, target, machine, runner, route or (), min_gain / 100, cover or bucket, dry_run, rounds, budget
+    )
     if count:
         for contest in run.plan(problems):
-            show(
-                f"{label(contest.problem)} {contest.problem.precision}: {len(contest.candidates)} candidates"
-            )
+            shape = f"{label(contest.problem)} {contest.problem.precision}"
+            show(f"{shape}: {len(contest.candidates)} candidates to start with")
         return
     if fresh:
         run.journal.unlink(missing_ok=True)
@@ -137,11 +147,9 @@ def _show_summary(records: list[dict[str, Any]], run: TuningRun) -> None:
         these = [record for record in records if (record["op"], record["precision"]) == (op, precision)]
         ratios = [r["rule"]["us"] and r["rule"]["us"] / r["best"]["us"] for r in these]
         if mean := geomean(ratios):
-            show(
-                f"{op} {precision}: the rule takes {mean:.3f}x the best in geomean, {max(ratios):.2f}x at most"
-            )
+            show(f"{op} {precision}: rule / best is {mean:.3f} in geomean, and {max(ratios):.2f} at most")
     written = sum(record["verdict"] in ("added", "replaced") for record in records)
     show(f"rows {'that a real run would write' if run.dry_run else 'written'} to {run.table}: {written}")
-    in_use = {Path(path).resolve() for path in (SHIPPED_TABLE, overlay_path()) if path}
+    in_use = {path.resolve() for path in table_paths()}
     if written and not run.dry_run and run.table.resolve() not in in_use:
         show(f"To use them, set FP4GEMM_ROUTES to {run.table.resolve()}")

@@ -10,6 +10,7 @@ import torch
 from fp4gemm.kernels.aiter_bridge import why_aiter_is_missing
 from fp4gemm.ops.backends import builders_of
 from fp4gemm.problem import Problem
+from fp4gemm.routing.recording import note_decision
 from fp4gemm.routing.route import Choice
 from fp4gemm.routing.router import Decision, decide
 from fp4gemm.routing.table_files import active_rows, overlay_path
@@ -25,7 +26,8 @@ def routing_state(device: torch.device) -> tuple[Any, ...]:
 
 def decide_here(problem: Problem, target: Target, route: str | Choice | None = None) -> Decision:
     """The router's decision, given the active tables and whether aiter imports."""
-    rows = active_rows(overlay_path())
+    # A Choice is complete in itself, so the tuner can try one while it writes the overlay.
+    rows = () if isinstance(route, Choice) else active_rows(overlay_path())
     decision = decide(problem, target, rows, route)
     if decision.route.backend == "aiter" and (reason := why_aiter_is_missing()):
         return decide(problem, replace(target, aiter_missing=reason), rows, route)
@@ -35,6 +37,7 @@ def decide_here(problem: Problem, target: Target, route: str | Choice | None = N
 def build_launcher(problem: Problem, device: torch.device, route: str | Choice | None) -> Any:
     target = target_of(device)
     decision = decide_here(problem, target, route)
+    note_decision(problem, target, decision, route is not None)
     if route is None and target.arch == "sm_90" and problem.layout != "hopper":
         _warn_unprepared()
     builder = builders_of(decision.route.backend)[problem.op, decision.route.name]

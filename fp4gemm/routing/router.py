@@ -29,10 +29,14 @@ def decide(
     problem: Problem, target: Target, rows: Sequence[Row], forced: str | Choice | None = None
 ) -> Decision:
     if forced is not None:
-        return _decide_forced(problem, target, forced)
+        return _decide_forced(problem, target, rows, forced)
     route, row = next(
         offer for offer in _offers(problem, target, rows) if not offer[0].declines(problem, target)
     )
+    return _configured(route, row, problem, target)
+
+
+def _configured(route: Route, row: Row | None, problem: Problem, target: Target) -> Decision:
     try:
         return Decision(route, route.configure(row.config if row else {}, problem, target), row)
     except ValueError as error:
@@ -44,26 +48,31 @@ def _offers(problem: Problem, target: Target, rows: Sequence[Row]) -> Iterator[t
     routes = routes_for(problem.op, target.arch)
     for row in rows:
         if row.matches(problem, target.arch):
-            yield next(route for route in routes if route.name == row.route), row
+            if not (named := [route for route in routes if route.name == row.route]):
+                raise ValueError(f"{row.origin}: {target.arch} has no {problem.op} route {row.route!r}")
+            yield named[0], row
     for route_set in route_sets(target.arch):
         for name in route_set.rule(problem, target):
             if route := route_set.find(problem.op, name):
                 yield route, None
 
 
-def _decide_forced(problem: Problem, target: Target, forced: str | Choice) -> Decision:
+def _decide_forced(problem: Problem, target: Target, rows: Sequence[Row], forced: str | Choice) -> Decision:
+    """A Choice brings its config. A bare name takes that of a matching row for the route, or the rule's."""
     routes = routes_for(problem.op, target.arch)
+    name = forced.route if isinstance(forced, Choice) else forced
     if isinstance(forced, Choice):
-        name, given = forced.route, forced.config
         routes = [route for route in routes if route.form == forced.form]
-    else:
-        name, given = forced, {}
     named = [route for route in routes if route.name == name]
     if not named:
         form = f"{forced.form} " if isinstance(forced, Choice) else ""
         known = ", ".join(dict.fromkeys(route.name for route in routes)) or "none"
         raise ValueError(f"route is {name!r}; the {form}{problem.op} routes on {target.arch} are: {known}")
     for route in named:
-        if not route.declines(problem, target):
-            return Decision(route, route.configure(given, problem, target))
+        if route.declines(problem, target):
+            continue
+        if isinstance(forced, Choice):
+            return Decision(route, route.configure(forced.config, problem, target))
+        own_rows = (row for row in rows if row.route == name and row.matches(problem, target.arch))
+        return _configured(route, next(own_rows, None) if route is named[0] else None, problem, target)
     raise ValueError(f"route {name!r} cannot run this call: {named[0].declines(problem, target)}")

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from fp4gemm.format.catalog import LAYOUTS
 from fp4gemm.format.layouts import round_up
@@ -16,7 +17,6 @@ from fp4gemm.routing.table_format import unknown_name
 from fp4gemm.target import named_target
 
 Sizes = dict[str, tuple[int, int]]
-PROBLEM_TYPES = {"linear": LinearProblem, "moe": MoeProblem}
 
 
 def size_step(op: str, name: str) -> int:
@@ -48,6 +48,19 @@ def shared_sizes(first: Row, second: Row) -> Sizes | None:
     return reachable_sizes(first.op, both)
 
 
+def sizes_outside(sizes: Sizes, cut: Sizes) -> Iterator[Sizes]:
+    """Disjoint ranges that hold all of `sizes` but its part in `cut`. M is cut last, to leave few rows."""
+    rest = dict(sizes)
+    for name in reversed(sizes):
+        (low, high), (cut_low, cut_high) = rest[name], cut[name]
+        for side in (low, min(high, cut_low - 1)), (max(low, cut_high + 1), high):
+            if side[0] <= side[1]:
+                yield rest | {name: side}
+        rest[name] = max(low, cut_low), min(high, cut_high)
+        if rest[name][0] > rest[name][1]:
+            return
+
+
 def describe_sizes(sizes: Sizes) -> str:
     return " ".join(f"{name}={low}" + f"..{high}" * (low != high) for name, (low, high) in sizes.items())
 
@@ -60,6 +73,11 @@ def route_of(row: Row) -> Route:
     raise ValueError(unknown_name(f"{row.arch} {row.op} route", row.route, sorted({r.name for r in routes})))
 
 
+def problem_at(row: Row, sizes: dict[str, Any]) -> Problem:
+    kind = MoeProblem if row.op == "moe" else LinearProblem
+    return kind(**sizes, precision=row.precision, layout=row.layout or prepared_layout(row.arch))
+
+
 def row_problems(row: Row) -> list[Problem]:
     """The problems at the corners of a row's ranges that its route takes, smallest first."""
     route, target = route_of(row), named_target(row.arch)
@@ -67,22 +85,19 @@ def row_problems(row: Row) -> list[Problem]:
     return [problem for problem in taken if problem]
 
 
-def _corners(row: Row) -> Iterator[list[Problem]]:
+def _corners(row: Row) -> Iterator[Iterator[Problem]]:
     """Each corner in every layout and tie rule that the row matches, the usual ones first."""
     sizes = reachable_sizes(row.op, row.sizes)
     if sizes is None:
         return
     points = {name: {low, high} for name, (low, high) in sizes.items()}
-    for name in "nk":  # A route that wants whole tiles may take neither end of a range.
-        points[name].add(min(round_up(sizes[name][0], 256), sizes[name][1]))
+    for name in "nk":  # Some routes want whole tiles, so a range is also tried on a tile's end and past it.
+        whole = round_up(sizes[name][0], 256)
+        points[name] |= {min(size, sizes[name][1]) for size in (whole, whole + BLOCK)}
     layouts = [row.layout] if row.layout else sorted(LAYOUTS, key=prepared_layout(row.arch).__ne__)
     for corner in itertools.product(*map(sorted, points.values())):
-        problem = PROBLEM_TYPES[row.op](**dict(zip(points, corner, strict=True)), precision=row.precision)
-        yield [
-            replace(problem, layout=layout, rounding=Rounding(ties=ties))
-            for layout in layouts
-            for ties in TIE_RULES
-        ]
+        problem = problem_at(row, dict(zip(points, corner, strict=True)))
+        yield (replace(problem, layout=a, rounding=Rounding(ties=b)) for a in layouts for b in TIE_RULES)
 
 
 def check_row(row: Row) -> None:
@@ -95,7 +110,7 @@ def check_row(row: Row) -> None:
         raise ValueError(f"this row is unreachable: {_why_no_sizes(row)}")
     problems = row_problems(row)
     if not problems:
-        reason = route.declines(next(_corners(row))[0], target)
+        reason = route.declines(next(next(_corners(row))), target)
         raise ValueError(f"this row is unreachable, as route {route.name} declines it: {reason}")
     for problem in problems:
         try:
@@ -119,17 +134,23 @@ def row_faults(rows: Sequence[Row]) -> list[str]:
             check_row(row)
         except ValueError as error:
             faults.append(f"{row.origin}: {error}")
-    return faults + list(_overlap_faults(rows))
+    return faults + _overlap_faults(rows)
 
 
-def _overlap_faults(rows: Sequence[Row]) -> Iterator[str]:
-    for index, row in enumerate(rows):
-        m, n = row.sizes["m"], row.sizes["n"]
-        for earlier in rows[:index]:
-            other_m, other_n = earlier.sizes["m"], earlier.sizes["n"]
-            near = n[0] <= other_n[1] and other_n[0] <= n[1] and m[0] <= other_m[1] and other_m[0] <= m[1]
+def _overlap_faults(rows: Sequence[Row]) -> list[str]:
+    """One for each row that overlaps an earlier one. Going up through M keeps a long table quick."""
+    faults: dict[int, str] = {}
+    spanning: list[int] = []
+    for index in sorted(range(len(rows)), key=lambda i: rows[i].sizes["m"]):
+        (low, _), n = rows[index].sizes["m"], rows[index].sizes["n"]
+        spanning = [other for other in spanning if rows[other].sizes["m"][1] >= low and other not in faults]
+        for other in spanning:
+            earlier, row = rows[min(index, other)], rows[max(index, other)]
+            near = rows[other].sizes["n"][0] <= n[1] and n[0] <= rows[other].sizes["n"][1]
             if near and (shared := shared_sizes(earlier, row)):
                 hidden = shared == reachable_sizes(row.op, row.sizes) and earlier.layout in (None, row.layout)
-                fault = "is unreachable: it overlaps, and is hidden by," if hidden else "overlaps"
-                yield f"{row.origin}: this row {fault} the row at {earlier.origin} ({describe_sizes(shared)})"
-                break
+                fault = "is unreachable, as it wholly overlaps" if hidden else "overlaps"
+                cause = f"this row {fault} the row at {earlier.origin} ({describe_sizes(shared)})"
+                faults.setdefault(max(index, other), f"{row.origin}: {cause}")
+        spanning.append(index)
+    return list(faults.values())

@@ -4,14 +4,13 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import yaml
 
 from fp4gemm.routing.table import Row
-from fp4gemm.routing.table_checks import reachable_sizes, row_problems, shared_sizes
+from fp4gemm.routing.table_checks import row_problems, shared_sizes, sizes_outside
 from fp4gemm.routing.table_files import parse_rows, read_table_bytes
 from fp4gemm.routing.table_format import VERSION, TableError, TableReader, compose_table, row_lines
 
@@ -75,16 +74,10 @@ def _essence(rows: list[Row]) -> list[tuple[str, str, list[str]]]:
     return sorted((row.arch, row.op, row_lines(row)) for row in rows)
 
 
-def _remainders(old: Row, new: Row) -> Iterator[Row]:
+def _remainders(old: Row, new: Row) -> list[Row]:
     """Rows that cover what `old` did, less what `new` does."""
-    rest = dict(old.sizes)
-    for name in reversed(old.sizes):
-        (low, high), (cut_low, cut_high) = rest[name], new.sizes[name]
-        for side in (low, cut_low - 1), (cut_high + 1, high):
-            piece = replace(old, sizes=rest | {name: side})
-            if reachable_sizes(old.op, piece.sizes) and row_problems(piece):
-                yield piece
-        rest[name] = max(low, cut_low), min(high, cut_high)
+    pieces = (replace(old, sizes=sizes) for sizes in sizes_outside(old.sizes, new.sizes))
+    return [piece for piece in pieces if row_problems(piece)]
 
 
 def _replacement(text: str, node: yaml.Node, rows: list[Row]) -> Splice:

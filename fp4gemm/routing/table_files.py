@@ -20,6 +20,10 @@ def overlay_path() -> str | None:
     return os.environ.get("FP4GEMM_ROUTES") or None
 
 
+def table_paths() -> list[Path]:
+    return [SHIPPED_TABLE, Path(overlay)] if (overlay := overlay_path()) else [SHIPPED_TABLE]
+
+
 @functools.cache
 def active_rows(overlay: str | None) -> tuple[Row, ...]:
     """The overlay's rows, which win, then the shipped ones."""

@@ -9,8 +9,9 @@ from typing import Any
 import yaml
 
 from fp4gemm.format.catalog import LAYOUTS
-from fp4gemm.problem import PRECISIONS
+from fp4gemm.problem import PRECISIONS, Problem
 from fp4gemm.routing.registry import NATIVE_ROUTES
+from fp4gemm.routing.route import Config
 from fp4gemm.routing.table import Row
 
 VERSION = 1
@@ -32,6 +33,15 @@ class TableError(ValueError):
 
     def __str__(self) -> str:
         return "\n".join(self.faults)
+
+
+def sizes_of(problem: Problem) -> dict[str, int]:
+    return {name: getattr(problem, name) for name in SIZE_NAMES[problem.op]}
+
+
+def label(problem: Problem) -> str:
+    """The shape as it is typed."""
+    return "x".join(map(str, sizes_of(problem).values()))
 
 
 def unknown_name(kind: str, name: str, known: Collection[str]) -> str:
@@ -186,6 +196,10 @@ class TableReader:
 
 def flow_text(fields: Any) -> str:
     return yaml.safe_dump(fields, default_flow_style=True, sort_keys=False, width=1 << 30).strip()
+
+
+def describe_choice(route: str, config: Config) -> str:
+    return f"{route} {flow_text(dict(config))}" if config else route
 
 
 def row_lines(row: Row) -> list[str]:

@@ -16,7 +16,9 @@ from fp4gemm.reference import build_torch_linear, build_torch_moe
 from fp4gemm.routing import registry
 from fp4gemm.routing.route import Route, RouteSet
 
-SOUND = {"usual": 10.0, "level": 9.9, "quick": 7.0, "slow": 20.0}
+SOUND = {"usual": 10.0, "level": 9.9, "quick": 7.0, "slow": 20.0, "quicker": 6.0, "quickest": 5.5}
+# What the tuner finds only by varying a fast kernel.
+NEXT_STEP = {"quick": "quicker", "quicker": "quickest"}
 # Each would win if it were timed.
 FAULTY = dict.fromkeys(["skips_k_tail", "writes_nothing", "spoils_x", "raises", "crashes", "hangs"], 1.0)
 TIMES = SOUND | FAULTY
@@ -80,6 +82,9 @@ def install(kernels, patch=setattr):
             {"kernel": tuple(TIMES)},
             complete=lambda given, problem, target: {"kernel": kernels[0], **given},
             candidates=lambda problem, target: [{"kernel": kernel} for kernel in kernels],
+            variations=lambda config, problem, target: [
+                {"kernel": NEXT_STEP.get(config["kernel"], kernels[0])}
+            ],
         )
         for op in ("linear", "moe")
     )

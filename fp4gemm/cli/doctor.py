@@ -1,0 +1,132 @@
+"""`fp4gemm doctor`."""
+
+import importlib.util
+import platform
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import typer
+
+import fp4gemm
+from fp4gemm.bench.cases import Case
+from fp4gemm.bench.machine import default_device, installed_version, triton_version
+from fp4gemm.cli.common import show
+from fp4gemm.cli.simulation import NO_TRITON, aiter_kernel_folder, why_no_aiter_kernels
+from fp4gemm.format.tensor import prepared_layout
+from fp4gemm.kernels.aiter_bridge import why_aiter_is_missing
+from fp4gemm.ops.planning import decide_here
+from fp4gemm.problem import LinearProblem, MoeProblem
+from fp4gemm.routing.router import routes_for
+from fp4gemm.routing.table_files import SHIPPED_TABLE, overlay_path, read_rows
+from fp4gemm.routing.table_format import label
+from fp4gemm.target import Target, target_of
+
+# Each optional package, and what it is for.
+_EXTRAS = {
+    "transformers": "fp4gemm convert; pip install 'fp4gemm[models]'",
+    "matplotlib": "bench --plot; pip install 'fp4gemm[bench]'",
+    "humming-kernels": "bench's peer on NVIDIA GPUs; pip install 'fp4gemm[peers]'",
+    "kernelguard": "submission check; pip install 'fp4gemm[leaderboard]'",
+}
+_TRIALS = (LinearProblem(4, 256, 512), LinearProblem(256, 256, 512), MoeProblem(4, 256, 256, 4, 2))
+
+
+class Finding(NamedTuple):
+    subject: str
+    text: str
+    broken: bool = False
+
+
+def doctor() -> None:
+    """Show what is installed, which routes can run here, and whether they give right results."""
+    device = default_device()
+    target = target_of(device)
+    broken = False
+    for part in (
+        _software(),
+        _hardware(device, target),
+        _tables(target),
+        _simulator(),
+        _trials(device, target),
+    ):
+        for finding in part:
+            text = finding.text.replace("\n", "\n" + " " * 17)
+            show(f"{finding.subject:<17}{'BROKEN: ' * finding.broken}{text}")
+            broken |= finding.broken
+    raise typer.Exit(int(broken))
+
+
+def _software() -> Iterator[Finding]:
+    build = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    yield Finding(
+        "fp4gemm", f"{installed_version('fp4gemm') or 'a checkout'}, in {Path(fp4gemm.__file__).parent}"
+    )
+    yield Finding("python", platform.python_version())
+    yield Finding(
+        "torch", f"{torch.__version__}, {build if torch.version.hip or torch.version.cuda else 'CPU only'}"
+    )
+    yield Finding("triton", triton_version() or "not installed (for GPU routes and the simulator)")
+    for name, use in _EXTRAS.items():
+        yield Finding(name, installed_version(name) or f"not installed (for {use})")
+
+
+def _hardware(device: torch.device, target: Target) -> Iterator[Finding]:
+    if device.type == "cuda":
+        chip = f"{torch.cuda.get_device_name()}, {target.arch}, {target.compute_units} compute units"
+        yield Finding("device", f"{chip}; {torch.cuda.device_count()} visible")
+    else:
+        yield Finding("device", "no GPU that torch can use; calls run on the CPU")
+    for op in "linear", "moe":
+        yield Finding(
+            f"{op} routes", ", ".join(dict.fromkeys(route.name for route in routes_for(op, target.arch)))
+        )
+    if reason := why_aiter_is_missing():
+        yield Finding(
+            "aiter", f"{reason}. On gfx950, two_pass runs in place of hip_asm, and aiter_ck cannot run"
+        )
+    else:
+        yield Finding("aiter", "imports, so hip_asm and aiter_ck can run on gfx950")
+
+
+def _tables(target: Target) -> Iterator[Finding]:
+    for subject, path in ("route table", SHIPPED_TABLE), ("overlay", overlay_path()):
+        if path is None:
+            yield Finding(subject, "none (FP4GEMM_ROUTES is not set)")
+            continue
+        try:
+            rows = read_rows(Path(path))
+        except (ValueError, OSError) as error:
+            yield Finding(subject, str(error), broken=True)
+        else:
+            here = sum(row.arch == target.arch for row in rows)
+            yield Finding(subject, f"{path}: {len(rows)} rows, {here} for {target.arch}")
+
+
+def _simulator() -> Iterator[Finding]:
+    if not importlib.util.find_spec("triton"):
+        yield Finding("simulator", NO_TRITON)
+        return
+    from fp4gemm.sim.toolchain import find_tool
+
+    try:
+        tools = [find_tool(name) for name in ("llvm-objdump", "llvm-readelf", "clang", "ld.lld")]
+    except fp4gemm.sim.MissingTool as error:
+        yield Finding("simulator", str(error))
+    else:
+        yield Finding("simulator", f"ready, with {', '.join(Path(tool).name for tool in tools)}")
+        yield Finding("aiter's kernels", why_no_aiter_kernels() or f"in {aiter_kernel_folder()}, to simulate")
+
+
+def _trials(device: torch.device, target: Target) -> Iterator[Finding]:
+    for problem in _TRIALS:
+        problem = replace(problem, layout=prepared_layout(target.arch))
+        call = f"{problem.op} {label(problem)}"
+        try:
+            Case(problem, device.type).check(problem.precision, None)
+        except Exception as error:  # whatever stops a kernel is the finding, and fails the command
+            yield Finding("trial", f"{call}: {type(error).__name__}: {error}", broken=True)
+            return
+        yield Finding("trial", f"{call} on {decide_here(problem, target).route.name}: right")

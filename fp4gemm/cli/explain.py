@@ -1,0 +1,147 @@
+"""`fp4gemm routes explain`."""
+
+import json
+from dataclasses import replace
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from fp4gemm.bench.machine import default_device
+from fp4gemm.cli.common import (
+    AsJson,
+    DType,
+    Experts,
+    Precision,
+    SizeK,
+    SizeM,
+    SizeN,
+    Ties,
+    TopK,
+    show,
+    typed_problem,
+)
+from fp4gemm.cli.simulation import compiled_launches, why_no_aiter_kernels
+from fp4gemm.format.tensor import prepared_layout
+from fp4gemm.problem import MoeProblem, Problem, chunk_tokens
+from fp4gemm.routing.explain import explain_decision
+from fp4gemm.routing.route import Choice
+from fp4gemm.routing.table_checks import describe_sizes
+from fp4gemm.routing.table_files import active_rows, overlay_path
+from fp4gemm.routing.table_format import check_architecture, describe_choice, label
+from fp4gemm.target import COMPUTE_UNITS, named_target, target_of
+
+_LARGEST_OPERAND = 1 << 33
+
+
+class Layout(StrEnum):
+    prepared = "prepared"
+    plain = "plain"
+    aiter = "aiter"
+
+
+def explain(
+    m: SizeM,
+    n: SizeN,
+    k: SizeK,
+    experts: Experts = None,
+    top_k: TopK = None,
+    arch: Annotated[
+        str | None, typer.Option(help="Such as gfx950 or sm_90. Default: this machine's.")
+    ] = None,
+    precision: Precision = Precision.a4w4,
+    dtype: DType = DType.bf16,
+    ties: Ties = Ties.even,
+    layout: Layout = Layout.prepared,
+    bias: Annotated[bool, typer.Option("--bias", help="The call has a bias.")] = False,
+    aiter: Annotated[bool, typer.Option(help="Take aiter to be installed.")] = True,
+    kernels: Annotated[
+        bool, typer.Option(help="For gfx950, compile the kernels and show their size.")
+    ] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Show the route that a shape takes, the row or rule behind it, and why the others lost."""
+    if arch:
+        check_architecture(arch)
+    target = named_target(arch) if arch else target_of(default_device())
+    target = replace(target, aiter_missing=None if aiter else "aiter is taken to be absent")
+    problem = typed_problem(m, n, k, experts, top_k, precision, dtype, ties)
+    problem = replace(problem, layout=prepared_layout(target.arch) if layout == "prepared" else str(layout))
+    biases: dict[str, Any] = dict.fromkeys(
+        ["gate_up_bias", "down_bias"] if experts else ["bias"], problem.dtype
+    )
+    problem = replace(problem, **biases) if bias else problem
+    if isinstance(problem, MoeProblem):
+        problem = replace(problem, m=min(m, chunk_tokens(problem.top_k)))
+
+    answer = explain_decision(problem, target, active_rows(overlay_path()))
+    if kernels and target.arch == "gfx950":
+        answer |= _compiled(problem, Choice(answer["route"], answer["config"], answer["form"]))
+    if as_json:
+        typer.echo(json.dumps(answer, indent=1))
+        return
+    chunk = f" (one chunk of the {m} tokens)" if problem.m < m else ""
+    show(f"{problem.op} {label(problem)}{chunk}, {precision}, {problem.layout} layout, on {target.arch}")
+    _show_decision(answer)
+    _show_kernels(answer)
+
+
+def _compiled(problem: Problem, choice: Choice) -> dict[str, Any]:
+    reasons = {
+        "torch": "this route has no kernels of its own",
+        "aiter_ck": "aiter compiles them, on the GPU's machine",
+        "hip_asm": why_no_aiter_kernels(),
+    }
+    reason = reasons.get(choice.route)
+    m, n, k = problem.m * getattr(problem, "top_k", 1), problem.n, problem.k
+    if max(m * n, m * k, n * k * getattr(problem, "experts", 1)) > _LARGEST_OPERAND:
+        reason = "the operands are too large to set aside here"
+    if reason is None:
+        try:
+            return {"kernels": compiled_launches(problem, choice)}
+        except ImportError as error:
+            reason = str(error)
+    return {"kernels": None, "why_no_kernels": reason}
+
+
+def _show_decision(answer: dict[str, Any]) -> None:
+    form = " (portable form)" * (answer["form"] == "portable")
+    show(f"route: {describe_choice(answer['route'], answer['config'])}{form}")
+    if row := answer["row"]:
+        evidence = [
+            row["source"],
+            *(f"{row[key]}{' us' * (key == 'us')}" for key in ("us", "gpu", "versions") if key in row),
+        ]
+        show(f"chosen by: the row at {_describe_row(row)}; {', '.join(evidence)}")
+    else:
+        show(f"chosen by: the rule, as no {'usable ' * bool(answer['passed_rows'])}row matches")
+        for row in answer["rows_for_other_m"]:
+            show(f"  a row for other M: {_describe_row(row)}, {row['route']}")
+    for row in answer["passed_rows"]:
+        show(f"  passed over: {_describe_row(row)}: {row['why']}")
+    if answer["other_routes"]:
+        show("other routes:")
+    for other in answer["other_routes"]:
+        show(f"  {other['route']}: {other['why']}")
+
+
+def _describe_row(row: dict[str, Any]) -> str:
+    return f"{row['file']}:{row['line']} ({describe_sizes({'m': row['m']})})"
+
+
+def _show_kernels(answer: dict[str, Any]) -> None:
+    if "kernels" not in answer:
+        return
+    show("kernels, compiled here:" if answer["kernels"] else f"kernels not shown: {answer['why_no_kernels']}")
+    units = COMPUTE_UNITS["gfx950"]
+    for kernel in answer["kernels"] or ():
+        groups, counts = kernel["workgroups"], kernel["k_loop"] or kernel["whole_kernel"]
+        show(
+            f"  {kernel['kernel']}\n"
+            f"    {kernel['vgprs']} VGPRs, {kernel['sgprs']} SGPRs, {kernel['spills']} spills, "
+            f"{kernel['lds_bytes']} bytes of LDS\n"
+            f"    {groups} workgroups of {kernel['waves_per_workgroup']} waves for {units} CUs "
+            f"({groups / units:.2f} each)\n"
+            f"    {'K loop' if kernel['k_loop'] else 'no K loop; in all'}: {counts['total']} instructions, "
+            f"{counts['mfma']} MFMA, {counts['valu']} VALU, {counts['loads']} loads, {counts['lds']} LDS"
+        )
