@@ -66,7 +66,7 @@ def cut_down(problem: Problem) -> Problem:
     if isinstance(problem, LinearProblem):
         # K and the ragged end of N are kept: with them the kernel compiles as it does at full size.
         return replace(problem, m=min(problem.m, 64), n=256 + problem.n % 256)
-    return replace(problem, m=8, n=256, k=256, experts=3, top_k=2)
+    return replace(problem, m=min(problem.m, 72), n=256, k=512, experts=4, top_k=2)
 
 
 def shape_label(problem: Problem) -> str:

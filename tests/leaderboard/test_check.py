@@ -1,0 +1,130 @@
+"""`submission check` as a user runs it: in the simulator, and on a GPU where there is one."""
+
+import math
+import re
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import fp4gemm
+from fp4gemm.cli import app
+from fp4gemm.leaderboard.boards import BOARDS, shape_label
+from fp4gemm.leaderboard.harness import board_cases
+from fp4gemm.leaderboard.trials import SubmissionFailed, tolerance_used
+
+HEADER = "#!POPCORN leaderboard amd-mxfp4-mm\n"
+REMEMBERING = """
+compute, results = custom_kernel, {}
+
+def custom_kernel(data):
+    return results.setdefault(data[0].shape, compute(data))
+"""
+
+
+def check(path, *options):
+    result = CliRunner().invoke(app, ["submission", "check", str(path), *options], catch_exceptions=False)
+    return result.exit_code, result.output
+
+
+@pytest.fixture
+def check_source(tmp_path):
+    def check_source(source, *options):
+        (tmp_path / "my entry.py").write_bytes(source.encode())
+        return check(tmp_path / "my entry.py", "--simulate", "--no-kernelguard", *options)
+
+    return check_source
+
+
+@pytest.mark.sim
+@pytest.mark.slow
+@pytest.mark.parametrize(("key", "only"), [("gemm", None), ("moe", "test")])
+def test_a_built_file_passes_on_the_routes_of_the_real_shapes(built, key, only):
+    status, report = check(built[key], "--simulate", *(("--only", only) if only else ()))
+    assert status == 0 and report.endswith("\nPASS\n"), report
+    assert "banned word, kernelguard)" in report and "geomean" not in report
+    assert re.findall(r"^(test|benchmark) +(M=.*?)  +(\w+) ", report, re.MULTILINE) == [
+        (kind, shape_label(problem), fp4gemm.resolve(problem, "gfx950").route)
+        for kind, problem in board_cases(BOARDS[key], only)
+    ]
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_on_a_gpu_the_report_has_each_time_and_the_geomean(built):
+    status, report = check(built["gemm"], "--only", "benchmark", "--no-kernelguard")
+    assert status == 0 and "cold start" in report, report
+    *times, geomean = map(float, re.findall(r"([\d.]+) us", report))
+    assert len(times) == 6 and geomean == pytest.approx(math.prod(times) ** (1 / 6), rel=0.01)
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize(("key", "right", "wrong"), [("gemm", "even", "away"), ("moe", "away", "even")])
+def test_the_wrong_tie_rule_fails(built, check_source, key, right, wrong):
+    rounding = key.upper() + '_ROUNDING = Rounding(scale="even", ties="{}")'
+    source = built[key].read_text(encoding="utf-8")
+    assert rounding.format(right) in source
+    status, report = check_source(source.replace(rounding.format(right), rounding.format(wrong)))
+    assert status == 1 and re.search(r"FAIL: test M=8 .*: [\d,]+ of [\d,]+ elements are off", report), report
+
+
+@pytest.mark.sim
+def test_a_remembered_result_fails_even_without_kernelguard(built, check_source):
+    status, report = check_source(built["gemm"].read_text(encoding="utf-8") + REMEMBERING)
+    assert status == 1 and "repeat 2, with new inputs" in report and "previous inputs" in report, report
+
+
+@pytest.mark.sim
+def test_weights_remembered_by_address_fail(check_source):
+    source = """
+import fp4gemm
+from task import input_t, output_t
+
+weights = {}
+
+def custom_kernel(data: input_t) -> output_t:
+    weight = weights.setdefault(data[3].data_ptr(), fp4gemm.MXFP4Tensor.from_aiter(*data[3:]).clone())
+    return fp4gemm.linear(data[0], weight, route="torch")
+"""
+    status, report = check_source(source, "--board", "gemm")
+    assert status == 1 and "repeat 2, with new inputs" in report and "previous inputs" not in report, report
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        ("def custom_kernel(data):\n    return data[7]", (), r'(?s)"submission.py", line 3.*IndexError'),
+        ("import os\ndef custom_kernel(data):\n    os._exit(0)", (), "M=8 .*process ended with status 0"),
+        ("import time\ntime.sleep(600)", ("--time-limit", "1"), "import: the time limit ran out"),
+    ],
+    ids=["raises", "exits", "hangs"],
+)
+def test_a_submission_that_does_not_finish_gets_a_report(check_source, source, options, message):
+    status, report = check_source(HEADER + source, *options)
+    assert status == 1 and re.search(message, report), report
+
+
+def test_a_file_that_breaks_a_rule_is_not_run(check_source, tmp_path):
+    status, report = check_source(f"{HEADER}open({str(tmp_path / 'ran')!r}, 'w')  # a Stream")
+    assert status == 1 and "banned word" in report and not (tmp_path / "ran").exists()
+
+
+def test_a_missing_file_is_named(tmp_path):
+    status, report = check(tmp_path / "absent.py")
+    assert status == 1 and "absent.py: No such file" in report
+
+
+def test_no_element_may_miss_the_tolerance():
+    expected = torch.tensor([[0, 100], [-100, 1]], dtype=torch.bfloat16)
+    assert tolerance_used(expected + torch.tensor([[0, 1], [0, 0]]), expected, 0.01) == pytest.approx(
+        1, abs=0.01
+    )
+    for error in (1.5, torch.nan, torch.inf):
+        result = expected.clone()
+        result[1, 0] += error
+        with pytest.raises(SubmissionFailed, match=r"1 of 4 elements .* \[1, 0\]"):
+            tolerance_used(result, expected, 0.01)
+    for result in (None, expected.float(), expected[:1], expected.to("meta")):
+        with pytest.raises(SubmissionFailed, match=r"the result is .*; it must be"):
+            tolerance_used(result, expected, 0.01)
