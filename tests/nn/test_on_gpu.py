@@ -1,0 +1,111 @@
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import parallelize_module
+
+import fp4gemm
+from fp4gemm.format.tensor import prepared_layout
+from fp4gemm.target import target_of
+from tests.nn.layers import addresses, half, inputs_for, random_experts, random_linear, relative
+from tests.nn.tiny_models import TOKENS, convert_with_twin, logits, tiny, typical_error
+from tests.support import exact_values, excess_error
+
+pytestmark = pytest.mark.gpu
+
+
+def captured(layer, inputs):
+    layer(*inputs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = layer(*inputs)
+
+    def replay():
+        graph.replay()
+        return result.clone()
+
+    return replay
+
+
+@pytest.mark.parametrize("precision", ["a16w4", "a4w4"])
+def test_stale_graph_replay_sees_new_weights(precision):
+    layer = random_linear(256, 512, bias=False, precision=precision).cuda()
+    x = half(4, 512).cuda()
+    seen = fp4gemm.quantize(x).dequantize(torch.float64) if precision == "a4w4" else x.double()
+    replay, before = captured(layer, [x]), addresses(layer)
+    first, state = replay(), {key: value.cpu() for key, value in layer.state_dict().items()}
+    layer.load_state_dict({**state, "weight_scales": state["weight_scales"] + 1})
+    assert torch.equal(replay(), 2 * first)
+
+    state["weight_scales"].random_(90, 160)
+    layer.load_state_dict(state)
+    assert excess_error(replay(), seen @ exact_values(*state.values()).cuda().T) < 1e-3
+    assert addresses(layer) == before
+
+
+def test_stale_graph_of_experts_sees_new_weights_and_routing():
+    layer, other = random_experts().cuda(), random_experts()
+    inputs = inputs_for(layer)
+    replay = captured(layer, inputs)
+    layer.load_state_dict(other.state_dict())
+    fresh = inputs_for(other)
+    for old, new in zip(inputs, fresh, strict=True):
+        old.copy_(new)
+    assert relative(replay().cpu(), other(*fresh)) < 2**-7
+
+
+@pytest.mark.parametrize("make", [random_linear, random_experts])
+def test_a_module_moves_to_the_gpu_and_back(make):
+    layer = make()
+    state = copy.deepcopy(layer.state_dict())
+    fastest = prepared_layout(target_of(torch.device("cuda")).arch)
+    assert {weight.layout for weight in layer.cuda().weights().values()} == {fastest}
+    assert {weight.layout for weight in layer.cpu().weights().values()} == {"plain"}
+    torch.testing.assert_close(layer.state_dict(), state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("make", [random_linear, random_experts])
+def test_wrong_fake_op_with_cuda_graph_trees(make):
+    layer = make().cuda()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, mode="reduce-overhead")
+    with torch.no_grad():
+        for tokens in (5, 5, 5, 7, 7, 7):
+            inputs = inputs_for(layer, tokens)
+            assert torch.equal(compiled(*inputs), layer(*inputs))
+
+
+@pytest.mark.parametrize("make", [random_linear, random_experts])
+def test_gradients_match_the_cpus(make):
+    layer = make()
+    x, *routing = inputs_for(layer)
+    (expected,) = torch.autograd.grad(layer(x.requires_grad_(), *routing).sum(), x)
+    (found,) = torch.autograd.grad(layer.cuda()(x.cuda(), *(each.cuda() for each in routing)).sum(), x)
+    assert relative(found, expected) < 2**-7
+
+
+def test_gpt_oss_converts_saves_and_loads_on_the_gpu(tmp_path):
+    model, twin = convert_with_twin(tiny("gpt_oss").cuda())
+    assert typical_error(logits(model), logits(twin)) < 0.03
+    fp4gemm.nn.save(model, tmp_path)
+    loaded = fp4gemm.nn.load(tmp_path, device="cuda")
+    assert torch.equal(logits(loaded), logits(model))
+    assert loaded.generate(TOKENS.cuda(), min_new_tokens=2, max_new_tokens=2).shape == (2, 18)
+
+
+def test_parallel_styles_run_over_nccl(tmp_path):
+    dist.init_process_group("nccl", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        mesh = init_device_mesh("cuda", (1,))
+        for layer, style in [
+            (random_linear(), fp4gemm.nn.ColumnParallel(gather_output=True)),
+            (random_linear(), fp4gemm.nn.RowParallel()),
+            (random_experts(), fp4gemm.nn.TensorParallelExperts()),
+            (random_experts(), fp4gemm.nn.ExpertParallel(tokens="sharded")),
+        ]:
+            inputs = inputs_for(layer.cuda())
+            whole = layer(*inputs)
+            assert relative(parallelize_module(layer, mesh, style)(*inputs), whole) < 2**-8
+    finally:
+        dist.destroy_process_group()
