@@ -40,14 +40,14 @@ def forbid_compiling():
         hopper = sys.modules.get("fp4gemm.kernels.hopper.runtime")
         return _load_hip_quantizer.cache_info().misses, hopper and hopper.compile_cubin.cache_info().misses
 
-    def refuse(*, repr, **_):
-        raise AssertionError(f"Triton was asked for a new kernel: {repr}")
+    def refuse(*, src, **_):
+        raise AssertionError(f"Triton was asked for a new kernel: {src.name}")
 
     before = misses()
-    with knobs.runtime.scope():
-        knobs.runtime.jit_cache_hook = refuse
+    with knobs.compilation.scope():
+        knobs.compilation.listener = refuse
         yield
-    assert misses() == before
+    assert misses() == before, "NVRTC or hiprtc was asked for a new kernel"
 
 
 def guarded(value, shift=0):

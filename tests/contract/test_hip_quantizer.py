@@ -1,6 +1,7 @@
 """The HIP quantiser's own bytes: in the simulator, and through hiprtc or NVRTC on a GPU."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from fp4gemm.format.rounding import SCALE_CARRY, TIE_RULES, encode_blocks
 from fp4gemm.kernels import hip_quantizer
 from fp4gemm.target import target_of
 from tests.contract.cases import EVEN, normal
-from tests.contract.probes import guarded
+from tests.contract.probes import captured, guarded
 from tests.contract.routes import MARKS, Runner
 from tests.support import GOLDEN_ROUNDINGS, golden, golden_blocks, golden_quantiser_cases
 
@@ -86,3 +87,15 @@ def test_more_than_2_to_the_32_values():
     x = torch.randn(2**20 + 45, 4096, dtype=torch.bfloat16, device="cuda")
     data, scales = quantised(x, EVEN)
     assert_same_bytes((data[-90:], scales[-90:]), encode_blocks(x[-90:].cpu(), EVEN))
+
+
+@pytest.mark.gpu
+def test_in_a_new_thread_and_in_a_graph():
+    x = normal(33, 96).cuda()
+    quantised(x, EVEN)
+    with ThreadPoolExecutor(1) as pool:
+        assert_same_bytes(pool.submit(quantised, x, EVEN).result(), encode_blocks(x.cpu(), EVEN))
+    graph, result = captured(lambda: quantised(x, EVEN))
+    x.copy_(normal(33, 96))
+    graph.replay()
+    assert_same_bytes(result, encode_blocks(x.cpu(), EVEN))

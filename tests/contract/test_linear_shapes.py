@@ -51,7 +51,8 @@ def test_small_m_and_n_stay_inside_out(route, n):
 @on_routes("linear", both_layouts=True, without=["hip_asm"], precisions=True)
 def test_memcheck_ragged_linear(route, precision):
     m, n, k = RAGGED
-    check_linear(route, normal(m, k), random_weight(n, k), normal(n), precision=precision)
+    for rows in m, 5 * m:
+        check_linear(route, normal(rows, k), random_weight(n, k), normal(n), precision=precision)
 
 
 @on_routes("linear", without=["hip_asm"], precisions=True)
