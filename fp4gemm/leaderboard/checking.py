@@ -1,6 +1,6 @@
 """The whole of `submission check`, and the report that it prints."""
 
-import importlib.util
+import os
 import statistics
 import textwrap
 from collections.abc import Callable
@@ -10,9 +10,10 @@ from typing import NamedTuple
 import torch
 
 from fp4gemm.leaderboard.boards import Board, shape_label
-from fp4gemm.leaderboard.harness import CaseReport, board_cases, run_cases
+from fp4gemm.leaderboard.harness import board_cases, run_cases
 from fp4gemm.leaderboard.rules import RulesBroken, check_rules, imports_fp4gemm, read_submission
-from fp4gemm.leaderboard.trials import SubmissionFailed, TrialSettings
+from fp4gemm.leaderboard.trials import ShapeResult, SubmissionFailed, TrialSettings
+from fp4gemm.sim.context import AITER_KERNELS_VARIABLE
 
 Echo = Callable[[str], None]
 
@@ -49,29 +50,27 @@ def check_submission(path: Path, options: CheckOptions, echo: Echo) -> bool:
 
 def _run_and_report(source: str, board: Board, options: CheckOptions, echo: Echo) -> None:
     simulated = options.simulate or not torch.cuda.is_available()
-    if simulated and importlib.util.find_spec("triton") is None:
-        raise ModuleNotFoundError("the simulator needs Triton; install fp4gemm with its `sim` extra")
     place = "in the gfx950 simulator, cut down" if simulated else f"on {torch.cuda.get_device_name()}"
     echo(f"Each shape runs {place}, with {options.repeats} sets of inputs.")
+    if simulated and "build_hip_asm" in source and not os.environ.get(AITER_KERNELS_VARIABLE):
+        echo(f"warning: ${AITER_KERNELS_VARIABLE} is not set, so hip_asm rows give way to the next route")
     cases = board_cases(board, options.only)
     width = max(len(shape_label(case.problem)) for case in cases)
+    row = f"{{:9}}  {{:{width}}}  {{:9}}  {{:>14}}  {{}}".format
+    echo(row("", "shape", "route", "tolerance used", "run as" if simulated else "first call        time"))
 
-    def echo_row(kind: str, shape: str, route: str, used: str, *rest: str) -> None:
-        last = rest[0] if simulated else f"{rest[0]:>10}  {rest[1]:>10}"
-        echo(f"{kind:9}  {shape:{width}}  {route:9}  {used:>14}  {last}".rstrip())
-
-    echo_row("", "shape", "route", "tolerance used", *(("run as",) if simulated else ("first call", "time")))
     settings = TrialSettings(board.tolerance, options.repeats, options.seed, simulated)
-    reports: list[CaseReport] = []
+    reports = []
     for report in run_cases(source, cases, settings, options.time_limit_s or board.time_limit_s):
         (kind, problem), result, _ = report
-        times = f"{result.first_call_s:.1f} s", "" if result.time_us is None else f"{result.time_us:.1f} us"
-        used = f"{result.tolerance_used:.0%}"
-        echo_row(
-            kind, shape_label(problem), result.route or "-", used, *((result.shape,) if simulated else times)
-        )
+        last = result.shape if simulated else _times(result)
+        echo(row(kind, shape_label(problem), result.route or "-", f"{result.tolerance_used:.0%}", last))
         reports.append(report)
     if not simulated:
         echo(f"cold start: {reports[-1].cold_start_s:.1f} s (the import and every first call, caches empty)")
     if times_us := [report.result.time_us for report in reports if report.result.time_us is not None]:
         echo(f"geomean: {statistics.geometric_mean(times_us):.2f} us")
+
+
+def _times(result: ShapeResult) -> str:
+    return f"{result.first_call_s:8.1f} s" + ("" if result.time_us is None else f"{result.time_us:9.1f} us")

@@ -1,18 +1,19 @@
 """Runs a submission in a process of its own, so that a crash or a hang ends in a report."""
 
-import multiprocessing
+import contextlib
 import os
+import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Iterator, Sequence
-from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+import fp4gemm.sim
+from fp4gemm.bench.workers import CallFailedError, Worker
 from fp4gemm.leaderboard.boards import Board, shape_label
 from fp4gemm.leaderboard.trials import (
     ShapeResult,
@@ -20,7 +21,6 @@ from fp4gemm.leaderboard.trials import (
     TrialSettings,
     import_submission,
     run_shape,
-    simulator_if,
 )
 from fp4gemm.problem import Problem
 
@@ -46,59 +46,61 @@ def run_cases(
     source: str, cases: Sequence[Case], settings: TrialSettings, time_limit_s: float
 ) -> Iterator[CaseReport]:
     """Yields each case as it passes, and raises SubmissionFailed at the first that does not."""
-    context = multiprocessing.get_context("spawn")
-    receiver, sender = context.Pipe(duplex=False)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, receiver:
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        contextlib.closing(Worker()) as worker,
+    ):
         path = Path(folder, "submission.py")
         path.write_bytes(source.encode())
-        worker = context.Process(target=_work, args=(path, cases, settings, sender))
-        worker.start()
-        sender.close()
-        try:
-            deadline = time.monotonic() + time_limit_s
-            cold_start_s = _receive(receiver, worker, deadline, "import")
-            for case in cases:
-                result = _receive(receiver, worker, deadline, f"{case.kind} {shape_label(case.problem)}")
-                cold_start_s += result.first_call_s
-                yield CaseReport(case, result, cold_start_s)
-        finally:
-            worker.kill()
-            worker.join()
+        deadline = time.monotonic() + time_limit_s
+
+        def step(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+            left_s = max(0, deadline - time.monotonic())
+            try:
+                outcome = worker.call(_attempt, path, settings, function, *arguments, timeout=left_s)
+            except CallFailedError as failure:
+                outcome = (
+                    f"the time limit of {time_limit_s} s ran out" if failure.kind == "hang" else str(failure)
+                )
+            if isinstance(outcome, str):
+                raise SubmissionFailed(f"{name}: {outcome}")
+            return outcome
+
+        cold_start_s = step("import", _import_cold, path)
+        for case in cases:
+            result = step(f"{case.kind} {shape_label(case.problem)}", _run_case, case)
+            cold_start_s += result.first_call_s
+            yield CaseReport(case, result, cold_start_s)
 
 
-def _receive(receiver: Connection, worker: BaseProcess, deadline: float, step: str) -> Any:
-    if not receiver.poll(max(0, deadline - time.monotonic())):
-        raise SubmissionFailed(f"{step}: the time limit ran out")
+# The rest runs in the worker.
+
+
+def _attempt(path: Path, settings: TrialSettings, function: Callable[..., Any], *arguments: Any) -> Any:
+    """The function's result, or a string that says what went wrong."""
     try:
-        message = receiver.recv()
-    except EOFError:
-        worker.join(10)
-        raise SubmissionFailed(f"{step}: the process ended with status {worker.exitcode}") from None
-    if isinstance(message, str):
-        raise SubmissionFailed(f"{step}: {message}")
-    return message
+        with fp4gemm.sim.gfx950() if settings.simulated else contextlib.nullcontext():
+            return function(settings, *arguments)
+    except (SubmissionFailed, fp4gemm.sim.MissingTool) as failure:
+        return str(failure)
+    except Exception as error:
+        return f"it raised an exception.\n{_traceback_from(path, error)}"
 
 
-def _work(path: Path, cases: Sequence[Case], settings: TrialSettings, sender: Connection) -> None:
-    """Sends the import's seconds, then a result for each case, or a string that says what went wrong."""
+def _import_cold(settings: TrialSettings, path: Path) -> float:
     os.dup2(2, 1)  # what the submission prints stays out of the report
-    os.chdir(path.parent)
     if not settings.simulated:
         for cache in ("TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR"):
             os.environ[cache] = str(path.parent / cache.lower())
-    try:
-        with simulator_if(settings.simulated):
-            began = time.perf_counter()
-            module = import_submission(path)
-            sender.send(time.perf_counter() - began)
-            for kind, problem in cases:
-                timed = kind == "benchmark" and not settings.simulated
-                sender.send(run_shape(module, problem, settings, timed=timed))
-                torch.cuda.empty_cache()
-    except SubmissionFailed as failure:
-        sender.send(str(failure))
-    except Exception as error:
-        sender.send(f"it raised an exception.\n{_traceback_from(path, error)}")
+    began = time.perf_counter()
+    import_submission(path)
+    return time.perf_counter() - began
+
+
+def _run_case(settings: TrialSettings, case: Case) -> ShapeResult:
+    torch.cuda.empty_cache()
+    timed = case.kind == "benchmark" and not settings.simulated
+    return run_shape(sys.modules["submission"], case.problem, settings, timed=timed)
 
 
 def _traceback_from(path: Path, error: Exception) -> str:

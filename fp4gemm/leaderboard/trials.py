@@ -5,7 +5,7 @@ import importlib.util
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -53,10 +53,6 @@ def import_submission(path: Path) -> ModuleType:
     if not callable(getattr(module, "custom_kernel", None)):
         raise SubmissionFailed("the file defines no function custom_kernel(data)")
     return module
-
-
-def simulator_if(simulated: bool) -> Any:
-    return importlib.import_module("fp4gemm.sim").gfx950() if simulated else nullcontext()
 
 
 def run_shape(module: ModuleType, problem: Problem, settings: TrialSettings, *, timed: bool) -> ShapeResult:

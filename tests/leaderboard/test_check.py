@@ -91,14 +91,27 @@ def custom_kernel(data: input_t) -> output_t:
 
 
 @pytest.mark.sim
+def test_a_right_file_that_needs_the_library_passes_with_a_warning(check_source):
+    source = """
+import fp4gemm
+
+def custom_kernel(data):
+    return fp4gemm.linear(data[0], fp4gemm.MXFP4Tensor.from_aiter(*data[3:]), route="torch")
+"""
+    status, report = check_source(source.replace("\n", "\r\n"), "--board", "gemm", "--only", "test")
+    assert status == 0 and "imports fp4gemm, which the server lacks" in report, report
+
+
+@pytest.mark.sim
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [
         ("def custom_kernel(data):\n    return data[7]", (), r'(?s)"submission.py", line 3.*IndexError'),
         ("import os\ndef custom_kernel(data):\n    os._exit(0)", (), "M=8 .*process ended with status 0"),
-        ("import time\ntime.sleep(600)", ("--time-limit", "1"), "import: the time limit ran out"),
+        ("def kernel(data): pass", (), "import: the file defines no function custom_kernel"),
+        ("import time\ntime.sleep(600)", ("--time-limit", "1"), "import: the time limit of 1 s ran out"),
     ],
-    ids=["raises", "exits", "hangs"],
+    ids=["raises", "exits", "misnamed", "hangs"],
 )
 def test_a_submission_that_does_not_finish_gets_a_report(check_source, source, options, message):
     status, report = check_source(HEADER + source, *options)
