@@ -10,7 +10,14 @@ from collections.abc import Iterator
 from fp4gemm.format.layouts import ceil_div
 from fp4gemm.problem import LinearProblem
 from fp4gemm.routing.route import Config, Route
-from fp4gemm.routing.triton_tiles import TILE_OPTIONS, layout_fault, leanest_block_k, rows_bucket, tile_fault
+from fp4gemm.routing.triton_tiles import (
+    TILE_OPTIONS,
+    layout_fault,
+    leanest_block_k,
+    row_weight,
+    rows_bucket,
+    tile_fault,
+)
 from fp4gemm.target import Target
 
 _LARGEST_LINEAR_SIDE = 1 << 22  # offsets inside a tile of 256 rows have 32 bits
@@ -33,7 +40,8 @@ def _tile_count(problem: LinearProblem, block_m: int, block_n: int) -> int:
 
 def _fitting_tiles(route: str, problem: LinearProblem) -> list[tuple[int, int]]:
     tiles = _LINEAR_TILES[_activation_kind(route, problem)]
-    return [tile for tile in tiles if tile[0] <= max(rows_bucket(problem.m), tiles[-1][0])]
+    tallest = min(max(rows_bucket(problem.m), tiles[-1][0]), 128 // row_weight(problem))
+    return [tile for tile in tiles if tile[0] <= tallest]
 
 
 def _complete_linear(route: str, given: Config, problem: LinearProblem, target: Target) -> Config:
@@ -42,14 +50,13 @@ def _complete_linear(route: str, given: Config, problem: LinearProblem, target: 
     busy = (tile for tile in tiles if 4 * _tile_count(problem, *tile) >= 3 * target.compute_units)
     block_m, block_n = tiles[0] if route == "split_k" else next(busy, tiles[-1])
     block_m, block_n = given.get("block_m", block_m), given.get("block_n", block_n)
-    halved = kind == "wide" or (kind == "fused" and block_m >= 128)
-    longest_step = (512 if block_m <= 32 else 256) // (2 if halved else 1)
+    # A wave multiplies 32 columns. More waves than that repeat each other's MFMAs, but share the quantising.
+    fewest_warps = 8 if block_m * block_n * row_weight(problem) > 128 * 128 else 4 if kind == "fused" else 2
     config = {
         "block_m": block_m,
         "block_n": block_n,
-        "block_k": leanest_block_k(problem.k, longest_step),
-        # A wave multiplies 32 columns, so more waves than that would repeat each other's work.
-        "num_warps": 8 if block_m * block_n > 128 * 128 else max(2, min(block_n // 32, 8)),
+        "block_k": leanest_block_k(problem.k, block_m, problem),
+        "num_warps": max(fewest_warps, block_n // 32),
         "num_stages": 2,
         "waves_per_eu": 2,
         # Weights that only one tile reads should not push the activations out of the cache.
@@ -72,7 +79,8 @@ def _linear_rejects(route: str, config: Config, problem: LinearProblem, target: 
     kind = _activation_kind(route, problem)
     if kind == "packed" and config["block_m"] < 32:
         return f"block_m is {config['block_m']}; the quantiser shuffles scales in groups of 32 rows"
-    return tile_fault((config["block_m"], config["block_n"], config["block_k"]), config, kind != "packed")
+    tile = config["block_m"] * row_weight(problem), config["block_n"], config["block_k"]
+    return tile_fault(tile, config, kind != "packed")
 
 
 def _linear_candidates(route: str, problem: LinearProblem, target: Target) -> Iterator[Config]:

@@ -9,7 +9,14 @@ from collections.abc import Iterator
 from fp4gemm.format.layouts import ceil_div
 from fp4gemm.problem import MoeProblem
 from fp4gemm.routing.route import Config, Route
-from fp4gemm.routing.triton_tiles import TILE_OPTIONS, layout_fault, leanest_block_k, rows_bucket, tile_fault
+from fp4gemm.routing.triton_tiles import (
+    TILE_OPTIONS,
+    layout_fault,
+    leanest_block_k,
+    row_weight,
+    rows_bucket,
+    tile_fault,
+)
 from fp4gemm.target import Target
 
 # Offsets inside one expert, and inside one chunk of tokens, have 32 bits.
@@ -32,7 +39,6 @@ def _complete_two_stage(given: Config, problem: MoeProblem, target: Target) -> C
     slots = tokens * problem.top_k
     tallest = given.get("busy_block_m", min(tokens, 64 if wide else 128))
     block_m = given.get("block_m", min(rows_bucket(ceil_div(3 * slots, 2 * problem.experts)), 64, tallest))
-    longest_step = (512 if block_m <= 32 else 256) // (2 if wide else 1)
     starved = min(problem.experts, slots) * ceil_div(2 * problem.n, 128) < target.compute_units
     crowded = not wide and slots // 128 * ceil_div(2 * problem.n, 256) >= 2 * target.compute_units
     block_n = given.get("block_n", 256 if crowded else 64 if starved and max(tallest, block_m) <= 32 else 128)
@@ -41,10 +47,10 @@ def _complete_two_stage(given: Config, problem: MoeProblem, target: Target) -> C
         "block_m": block_m,
         "busy_block_m": max(tallest, block_m),
         "block_n": block_n,
-        "block_k": leanest_block_k(problem.k, longest_step),
+        "block_k": leanest_block_k(problem.k, block_m, problem),
         "num_warps": max(2, block_n // 32),
         "down_block_n": down_block_n,
-        "down_block_k": leanest_block_k(problem.n, longest_step),
+        "down_block_k": leanest_block_k(problem.n, block_m, problem),
         "down_num_warps": max(2, down_block_n // 32),
         "num_stages": 2,
         "waves_per_eu": 2,
@@ -57,8 +63,10 @@ def _two_stage_rejects(config: Config, problem: MoeProblem, target: Target) -> s
     light, busy, wide = config["block_m"], config["busy_block_m"], problem.precision == "a16w4"
     for stage in ("", "down_"):
         n, k, warps = (config[stage + option] for option in ("block_n", "block_k", "num_warps"))
-        for tile in (light, n, k), (busy, n, min(k, 128 if wide else 256)):
-            if fault := tile_fault(tile, {**config, "num_warps": warps}, wide):
+        for rows, step in (light, k), (busy, min(k, 128 if wide else 256)):
+            if fault := tile_fault(
+                (rows * row_weight(problem), n, step), {**config, "num_warps": warps}, wide
+            ):
                 return fault
     return f"busy_block_m is {busy}, which is less than block_m, {light}" if busy < light else None
 

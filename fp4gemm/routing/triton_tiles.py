@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import torch
+
 from fp4gemm.format.layouts import ceil_div
 from fp4gemm.problem import Problem
 from fp4gemm.routing.route import Config, Route
@@ -37,9 +39,17 @@ def rows_bucket(rows: int) -> int:
     return max(16, 1 << (rows - 1).bit_length())
 
 
-def leanest_block_k(k: int, largest: int) -> int:
-    """The longest step, up to `largest`, that pads K no more than steps of 256 do."""
-    return 512 if largest >= 512 and ceil_div(k, 256) % 2 == 0 else min(largest, 256)
+def row_weight(problem: Problem) -> int:
+    """How many rows the MFMA sees for each row of x: an unquantised fp16 row goes in as two of bf16."""
+    return 2 if (problem.precision, problem.dtype) == ("a16w4", torch.float16) else 1
+
+
+def leanest_block_k(k: int, block_m: int, problem: Problem) -> int:
+    """The longest step that the registers hold beside block_m rows, and that pads K no more than 256 does."""
+    short_tile = block_m * row_weight(problem) <= 32
+    if problem.precision == "a16w4":
+        return 256 if short_tile else 128
+    return 512 if short_tile and ceil_div(k, 256) % 2 == 0 else 256
 
 
 def tile_fault(tile: tuple[int, int, int], config: Config, wide_activations: bool) -> str | None:

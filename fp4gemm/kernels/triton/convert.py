@@ -5,14 +5,17 @@ import triton.language as tl
 
 
 def _conversion_asm(source_type: str, sources: list[str], scale: str) -> tl.constexpr:
-    """Four conversions, each of which writes one byte of $0. A partial write needs a wait state after it."""
+    """Four conversions, each of which writes one byte of $0.
+
+    The compiler pads no hazards around inline assembly. So this waits for an MFMA that may still be reading
+    $0, after each partial write, and for an MFMA that may read $0 next.
+    """
     selectors = ("", " op_sel:[0,0,1,0]", " op_sel:[0,0,0,1]", " op_sel:[0,0,1,1]")
-    return tl.constexpr(
-        "\n".join(
-            f"v_cvt_scalef32_pk_fp4_{source_type} $0, {source}, {scale}{selector}\ns_nop 0"
-            for source, selector in zip(sources, selectors, strict=True)
-        )
+    conversions = "\ns_nop 0\n".join(
+        f"v_cvt_scalef32_pk_fp4_{source_type} $0, {source}, {scale}{selector}"
+        for source, selector in zip(sources, selectors, strict=True)
     )
+    return tl.constexpr(f"s_nop 2\n{conversions}\ns_nop 1")
 
 
 _FP4_FROM_BF16 = _conversion_asm("bf16", ["$1", "$2", "$3", "$4"], "$5")
@@ -22,42 +25,41 @@ _FP4_FROM_FP32 = _conversion_asm("f32", ["$1, $2", "$3, $4", "$5, $6", "$7, $8"]
 @triton.jit
 def quantize_tile(x: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     """[R, C] bf16 or fp16 -> [R, C/2] packed codes and [R, C/32] scales. Under scale 255 lie any codes."""
-    rows: tl.constexpr = x.shape[0]
-    blocks: tl.constexpr = x.shape[1] // 32
-    # A lane loads eight values as four pairs, and turns them into one dword of codes.
-    low, high = x.to(tl.uint16, bitcast=True).reshape(rows, blocks, 4, 2, 2, 2).split()
-    even, odd = (low.to(tl.uint32) | high.to(tl.uint32) << 16).split()
+    low, high = x.to(tl.uint16, bitcast=True).reshape(x.shape[0], x.shape[1] // 2, 2).split()
+    return quantize_pairs(low.to(tl.uint32) | high.to(tl.uint32) << 16, x.dtype, spec)
+
+
+@triton.jit
+def quantize_pairs(tile: tl.tensor, dtype: tl.constexpr, spec: tl.constexpr) -> tl.tuple:
+    """The same for [R, C/2] dwords of two values each. Loaded so, the compiler never takes them apart."""
+    rows: tl.constexpr = tile.shape[0]
+    blocks: tl.constexpr = tile.shape[1] // 16
+    # A lane loads four pairs, and turns them into one dword of codes.
+    even, odd = tile.reshape(rows, blocks, 4, 2, 2).split()
     first, third = even.split()
     second, fourth = odd.split()
     pairs = first, second, third, fourth
 
     # Each lane works out its own scale before the maximum, or Triton would repeat that work in every wave.
-    largest = _fp32_bits(_largest_magnitude(pairs, spec.hardware), x.dtype)
+    largest = _fp32_bits(_largest_magnitude(pairs), dtype)
     scales = tl.where(largest < 0x7F800000, tl.maximum((largest + spec.scale_carry) >> 23, 2) - 2, 255)
     scales = tl.max(scales, 2, keep_dims=True)
     if spec.hardware:
-        words = _encode_in_hardware(pairs, scales, x.dtype, spec.ties_away)
+        words = _encode_in_hardware(pairs, scales, dtype, spec.ties_away)
     else:
-        words = _encode_in_software(pairs, scales, x.dtype, spec.ties_away)
+        words = _encode_in_software(pairs, scales, dtype, spec.ties_away)
     codes = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24)).to(tl.uint8)
     return codes.reshape(rows, blocks * 16), scales.to(tl.uint8).reshape(rows, blocks)
 
 
 @triton.jit
-def _largest_magnitude(pairs: tl.tuple, hardware: tl.constexpr) -> tl.tensor:
-    """Magnitudes order as their bits do, with NaN on top."""
-    a, b, c, d = [pair & 0x7FFF7FFF for pair in pairs]
-    both = _pairwise_max(_pairwise_max(a, b, hardware), _pairwise_max(c, d, hardware), hardware)
-    return tl.maximum(both & 0xFFFF, both >> 16)
-
-
-@triton.jit
-def _pairwise_max(a: tl.tensor, b: tl.tensor, hardware: tl.constexpr) -> tl.tensor:
-    if hardware:
-        both = tl.inline_asm_elementwise("v_pk_max_u16 $0, $1, $2", "=v,v,v", [a, b], tl.uint32, True, 1)
-    else:
-        both = tl.maximum(a, b) & 0xFFFF0000 | tl.maximum(a & 0xFFFF, b & 0xFFFF)
-    return both
+def _largest_magnitude(pairs: tl.tuple) -> tl.tensor:
+    """In the top half of an fp32, bf16 and fp16 magnitudes both keep their order. fp32's abs is free."""
+    largest = tl.abs(pairs[0].to(tl.float32, bitcast=True))
+    for index in tl.static_range(1, 8):
+        value = (pairs[index // 2] << index % 2 * 16).to(tl.float32, bitcast=True)
+        largest = tl.maximum(largest, tl.abs(value), propagate_nan=tl.PropagateNan.ALL)
+    return largest.to(tl.uint32, bitcast=True) >> 16 & 0x7FFF
 
 
 @triton.jit
@@ -123,9 +125,18 @@ def dequantize_tile(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
     # The top mantissa bit turns scale 0 into the subnormal 2^-127, and scale 255 into NaN.
     factors = scales.to(tl.uint32) << 23 | tl.where((scales == 0) | (scales == 255), 1 << 22, 0)
     values *= factors.to(tl.float32, bitcast=True)[:, :, None]
-    return truncate_to_bf16(values).reshape(codes.shape[0], codes.shape[1] * 2)
+    return _truncate_to_bf16(values).reshape(codes.shape[0], codes.shape[1] * 2)
 
 
 @triton.jit
-def truncate_to_bf16(values: tl.tensor) -> tl.tensor:
+def split_into_bf16(values: tl.tensor) -> tl.tensor:
+    """[R, C] fp16 -> [2 * R, C] bf16: each value's leading bits, and R rows further down the exact rest."""
+    exact = values.to(tl.float32)
+    leading = _truncate_to_bf16(exact)
+    parts = tl.join(leading, _truncate_to_bf16(exact - leading.to(tl.float32)))
+    return parts.permute(2, 0, 1).reshape(2 * values.shape[0], values.shape[1])
+
+
+@triton.jit
+def _truncate_to_bf16(values: tl.tensor) -> tl.tensor:
     return (values.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fp4gemm.kernels.triton.convert import dequantize_tile, quantize_tile, truncate_to_bf16
+from fp4gemm.kernels.triton.convert import dequantize_tile, quantize_pairs, split_into_bf16
 from fp4gemm.kernels.triton.loads import (
     load_shuffled_scales,
     load_step,
@@ -53,7 +53,9 @@ def multiply_tile(
     block_n: tl.constexpr = loop.block_n
     quantizer: tl.constexpr = loop.quantizer
     present = tl.arange(0, block_m) < x_count
-    total = tl.zeros((block_m, block_n), tl.float32)
+    # fp16 lacks the range of the weights' scales, so each of its rows is multiplied as two rows of bf16.
+    parts: tl.constexpr = 2 if x[0].dtype.element_ty == tl.float16 and loop.activations == "wide" else 1
+    total = tl.zeros((parts * block_m, block_n), tl.float32)
     for index in range(steps):
         step = first_step + index
         if loop.activations == "packed":
@@ -63,33 +65,24 @@ def multiply_tile(
                 scales = load_shuffled_scales(x[1], strips, strips < x_count, step, loop)
             else:
                 scales = load_step(x[1], x_rows, present, step, loop.block_k // 32, loop.k // 32)
+        elif loop.activations == "fused":
+            dwords = x[0].to(tl.pointer_type(tl.uint32), bitcast=True)
+            pairs = load_step(dwords, x_rows, present, step, loop.block_k // 2, loop.k // 2)
         else:
             values = load_step(x[0], x_rows, present, step, loop.block_k, loop.k)
         w_codes = load_weight_codes(w[0], w_count, step, loop)
         w_scales = load_weight_scales(w[1], w_count, step, loop)
         if loop.activations == "wide":
-            total = _add_wide_product(total, values, w_codes, w_scales, loop.scaled_mfma)
+            values = split_into_bf16(values) if parts == 2 else values
+            total = _add_bf16_product(total, values, w_codes, w_scales, loop.scaled_mfma)
         else:
             if loop.activations == "fused":
-                codes, scales = quantize_tile(values, quantizer)
+                codes, scales = quantize_pairs(pairs, x[0].dtype.element_ty, quantizer)
             if loop.scaled_mfma:
                 total = tl.dot_scaled(codes, scales, "e2m1", w_codes.T, w_scales, "e2m1", total)
             else:
                 total = _add_bf16_product(total, dequantize_tile(codes, scales), w_codes, w_scales, False)
-    return total
-
-
-@triton.jit
-def _add_wide_product(
-    total: tl.tensor, values: tl.tensor, w_codes: tl.tensor, w_scales: tl.tensor, native: tl.constexpr
-) -> tl.tensor:
-    if values.dtype == tl.float16:
-        # fp16 lacks the range of the weights' scales, but is exactly the sum of two bf16 values.
-        exact = values.to(tl.float32)
-        values = truncate_to_bf16(exact)
-        rest = truncate_to_bf16(exact - values.to(tl.float32))
-        total = _add_bf16_product(total, rest, w_codes, w_scales, native)
-    return _add_bf16_product(total, values, w_codes, w_scales, native)
+    return tl.sum(total.reshape(2, block_m, block_n), 0) if parts == 2 else total
 
 
 @triton.jit

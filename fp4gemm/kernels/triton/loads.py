@@ -69,8 +69,8 @@ def _load_runs(
 ) -> tl.tensor:
     """[groups, runs, bytes] of a shuffle, in which each group of rows is one line of runs.
 
-    A run is one wave's load, and waves take neighbouring groups. So the bytes arrive in the very lanes
-    where the MFMA wants them, and undoing the shuffle costs no instruction.
+    A run is one wave's load, and waves take neighbouring groups. So the bytes can arrive in the very lanes
+    where the MFMA wants them, and the compiler can undo the shuffle without moving them.
     """
     width: tl.constexpr = runs * run.shape[0]
     columns = tl.arange(0, runs)[None, :, None] * run.shape[0] + run[None, None, :]

@@ -17,7 +17,7 @@ from fp4gemm.target import Target
 
 def _light_and_busy(block_m: int, busy_block_m: int, light: LoopSpec) -> tuple[int, LoopSpec, int, LoopSpec]:
     """A busy tile has less room for its steps, and its weights are wanted again by the expert's next tile."""
-    longest_step = 128 if light.activations == "wide" and busy_block_m >= 64 else 256
+    longest_step = 128 if light.activations == "wide" else 256
     busy = replace(light, block_k=min(light.block_k, longest_step), non_temporal=False)
     return block_m, light, busy_block_m, busy
 
