@@ -155,8 +155,6 @@ def draw_routing(problem: MoeProblem, load: str, random: torch.Generator) -> tup
     """
     shared = int(problem.experts % 2 == 1 and problem.top_k > 1)
     experts, top_k = problem.experts - shared, problem.top_k - shared
-    if top_k > experts:
-        raise ValueError(f"TOP_K is {problem.top_k}; it cannot be more than the {problem.experts} experts")
     scores = torch.randn(problem.m, experts, generator=random, device=random.device)
     if load == "skewed":
         gumbel = -torch.empty_like(scores).exponential_(generator=random).log()

@@ -1,6 +1,9 @@
 """Runs the choice made for a large problem on a small one with the same K, as the simulator can afford."""
 
+import contextlib
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from fp4gemm.bench.cases import Errors, case_for
 from fp4gemm.problem import MoeProblem, Problem
@@ -10,37 +13,48 @@ from fp4gemm.routing.table import Row
 from fp4gemm.routing.table_checks import route_of, row_problems
 from fp4gemm.target import named_target
 
-_MOST_ROWS = {"linear": 512, "moe": 64}
-_LONGEST_K = 32768
-# The first that the route and its config accept is used. 288 ends in a partial tile of any usual width.
-_CUT_N = {"linear": (288, 256, 512, 1024), "moe": (256, 512)}
+_KEPT_ROWS = {"linear": 256, "moe": 64}
+_KEPT_K = 32768
+# A size is cut to one of these plus its remainder, the first that the route and its config accept.
+_KEPT_WIDTHS = (256, 512, 1024)
 
 
-def cut_down(problem: Problem, choice: Choice, arch: str) -> Problem:
-    """N and the experts are cut. A large M keeps its remainder, and so its last, partial tile."""
-    most = _MOST_ROWS[problem.op]
-    m = problem.m if problem.m <= most else most // 2 + (problem.m - 1) % (most // 2) + 1
-    k = problem.k if problem.k <= _LONGEST_K else _LONGEST_K + problem.k % 1024
+def cut_down(problem: Problem, choice: Choice, arch: str) -> list[Problem]:
+    """Every cut size keeps its remainder, and so its partial tile. MoE gives a problem for each GEMM's K."""
+    m, k = _cut(problem.m, _KEPT_ROWS[problem.op]), _cut(problem.k, _KEPT_K)
     small = replace(problem, m=m, k=k)
-    if isinstance(small, MoeProblem):
-        small = replace(small, experts=min(small.experts, 3), top_k=min(small.top_k, small.experts, 2))
-    for n in _CUT_N[problem.op]:
-        narrow = replace(small, n=min(n, problem.n))
-        try:
-            decide(narrow, named_target(arch), (), choice)
-        except ValueError:
-            continue
-        return narrow
-    return small
+    if not isinstance(small, MoeProblem):
+        return [_narrowed(small, "n", choice, arch)]
+    experts = min(small.experts, 3)
+    small = replace(small, n=_cut(small.n, _KEPT_K), experts=experts, top_k=min(small.top_k, experts, 2))
+    true_hidden = _narrowed(small, "n", choice, arch)
+    return [true_hidden] if true_hidden == small else [true_hidden, _narrowed(small, "k", choice, arch)]
 
 
-def row_trials(row: Row) -> list[tuple[Problem, Choice]]:
-    """The row's config, completed at each of its corners, with a cut-down problem to run it on."""
+def _cut(size: int, kept: int) -> int:
+    return min(size, kept + size % kept)
+
+
+def _narrowed(problem: Problem, name: str, choice: Choice, arch: str) -> Problem:
+    for kept in _KEPT_WIDTHS:
+        size: dict[str, Any] = {name: _cut(getattr(problem, name), kept)}
+        with contextlib.suppress(ValueError):
+            decide(replace(problem, **size), named_target(arch), (), choice)
+            return replace(problem, **size)
+    return problem
+
+
+def row_choices(row: Row) -> list[tuple[Problem, Choice]]:
+    """Each of the row's corners, with the row's config completed for it."""
     route, target = route_of(row), named_target(row.arch)
-    trials = []
-    for problem in row_problems(row):
-        choice = Choice(route.name, route.configure(row.config, problem, target), route.form)
-        trials.append((cut_down(problem, choice, row.arch), choice))
+    return [
+        (problem, Choice(route.name, route.configure(row.config, problem, target), route.form))
+        for problem in row_problems(row)
+    ]
+
+
+def cut_trials(choices: Iterable[tuple[Problem, Choice]], arch: str) -> list[tuple[Problem, Choice]]:
+    trials = ((small, choice) for problem, choice in choices for small in cut_down(problem, choice, arch))
     return list(dict.fromkeys(trials))
 
 

@@ -23,7 +23,9 @@ def load_results(path: Path) -> dict[str, Any]:
         results = json.loads(path.read_bytes())
         if (results["kind"], results["version"]) != ("bench", RESULTS_VERSION):
             raise ValueError(f"it is version {results['version']} of {results['kind']}'s")
-        summarise(results)
+        if missing := {"gpu", "versions", "repeats", "processes", "contenders", "missing"} - results.keys():
+            raise KeyError(min(missing))
+        list(time_tables(results))
     except (ValueError, LookupError, TypeError) as error:
         raise ValueError(f"{path} is not a file that `fp4gemm bench --json` wrote ({error!r})") from None
     return results

@@ -50,6 +50,8 @@ def checked_problem(sizes: dict[str, int], precision: str = "a4w4") -> Problem:
             raise ValueError(f"{name.upper()} is {size}; it must be from 1 to {largest}")
         if size % size_step(op, name):
             raise ValueError(f"{name.upper()} is {size}; it must be a multiple of {BLOCK}")
+    if op == "moe" and sizes["top_k"] > sizes["experts"]:
+        raise ValueError(f"TOP_K is {sizes['top_k']}; it cannot be more than the {sizes['experts']} experts")
     if precision not in PRECISIONS:
         raise ValueError(unknown_name("precision", precision, PRECISIONS))
     fields: dict[str, Any] = {**sizes, "precision": precision}
@@ -78,16 +80,17 @@ def read_shapes(path: Path) -> list[Problem]:
     except UnicodeDecodeError:
         raise ValueError(f"{path}: this is not UTF-8 text; save it as 'CSV UTF-8'") from None
     header: list[str] = []
-    problems = []
+    delimiter, problems = ",", []
     for number, line in enumerate(lines, 1):
         try:
-            cells = [cell.strip() for cell in next(csv.reader([re.sub("[;\t]", ",", line)]), [])]
+            delimiter = delimiter if header else max(",;\t", key=line.count)
+            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
             names = [_CSV_ALIASES.get(cell.lower(), cell.lower()) for cell in cells]
             if {"m", "n", "k"} <= {*names}:
                 header = names
             elif header and any(cells) and not cells[0].startswith("#"):
                 problems.append(_csv_problem(header, cells))
-            elif cells and cells[0].isdigit():
+            elif cells and all(map(str.isdigit, cells)):
                 break
         except (ValueError, csv.Error) as error:
             raise ValueError(f"{path}:{number}: {error}") from None

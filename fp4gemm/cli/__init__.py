@@ -6,6 +6,7 @@ import typer
 from typer.core import TyperGroup
 
 from fp4gemm.cli.bench import bench
+from fp4gemm.cli.convert import convert
 from fp4gemm.cli.doctor import doctor
 from fp4gemm.cli.routes import routes_app
 from fp4gemm.cli.run import run
@@ -32,7 +33,7 @@ class OneLineErrors(TyperGroup):
 app = typer.Typer(
     cls=OneLineErrors, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
-for command in run, bench, tune, doctor:
+for command in run, bench, tune, convert, doctor:
     app.command()(command)
 app.add_typer(routes_app, name="routes")
 app.add_typer(submission_app, name="submission")

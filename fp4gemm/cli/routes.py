@@ -8,7 +8,7 @@ import typer
 
 import fp4gemm
 from fp4gemm.bench.cases import WrongResultError
-from fp4gemm.bench.cut_down import check_trial, row_trials
+from fp4gemm.bench.cut_down import check_trial, cut_trials, row_choices
 from fp4gemm.cli.common import AsJson, show
 from fp4gemm.cli.explain import explain
 from fp4gemm.cli.simulation import simulator
@@ -48,7 +48,7 @@ def _simulate(rows: list[Row]) -> bool:
     failures = 0
     with simulator(fetch_aiter=any(row.route == "hip_asm" for row in runnable)):
         for row in runnable:
-            trials = row_trials(row)
+            trials = cut_trials(row_choices(row), row.arch)
             try:
                 for problem, choice in trials:
                     check_trial(problem, choice)

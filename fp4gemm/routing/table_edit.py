@@ -41,9 +41,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 def with_row(content: bytes, name: str, row: Row) -> bytes:
     parse_rows(content, name, check=False)
-    encoding = str(yaml.reader.Reader(content).encoding)
-    text = content.decode(encoding)
-    root = compose_table(text, name)
+    root, text, encoding = compose_table(content, name)
     old = TableReader(root, name).rows
     displaced = [(other, node) for other, node in old if shared_sizes(other, row)]
     expected = [other for other, _ in old if not shared_sizes(other, row)]
@@ -82,8 +80,7 @@ def _remainders(old: Row, new: Row) -> list[Row]:
 
 def _replacement(text: str, node: yaml.Node, rows: list[Row]) -> Splice:
     start, end = node.start_mark.index, _end_of(node)
-    line_start = text.rfind("\n", 0, start) + 1
-    dash = re.search(r"^( *)-\s+\Z", text[:start], re.MULTILINE)
+    dash = re.search(r"^([ \t]*)-\s+\Z", text[:start], re.MULTILINE)
     if dash is None:  # an item of a [...] list
         comma = 0 if rows else len(re.match(r"(\s*,)?", text[end:])[0])  # type: ignore[index]
         return start, end + comma, ", ".join("".join(row_lines(row)) for row in rows)
@@ -103,11 +100,12 @@ def _insertion(text: str, root: yaml.Node, old: list[tuple[Row, yaml.Node]], row
             break
         (key, node), missing = entry, missing[1:]
 
-    if node.value and getattr(node, "flow_style", False):
+    if getattr(node, "flow_style", False) and (node.value or getattr(root, "flow_style", False)):
         flow = f"[{''.join(row_lines(row))}]"
         for name in reversed(missing):
             flow = f"{{{name}: {flow}}}"
-        return _last_end(node), _last_end(node), f", {flow[1:-1]}"
+        end = _last_end(node) if node.value else node.start_mark.index + 1
+        return end, end, ", " * bool(node.value) + flow[1:-1]
     if isinstance(node, yaml.ScalarNode) or not node.value:  # nothing, null, [] or {}
         assert key is not None
         start, column = key.end_mark.index, key.start_mark.column + 2

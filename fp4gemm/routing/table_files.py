@@ -38,7 +38,7 @@ def shipped_rows() -> list[Row]:
     """Every process pays for this, so it uses libyaml and leaves the rows' checks to `routes check`."""
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     name = str(SHIPPED_TABLE)
-    table = TableReader(compose_table(SHIPPED_TABLE.read_bytes(), name, loader), name)
+    table = TableReader(compose_table(SHIPPED_TABLE.read_bytes(), name, loader)[0], name)
     if table.faults:
         raise TableError(table.faults)
     return [row for row, _ in table.rows]
@@ -50,7 +50,7 @@ def read_rows(path: Path, *, check: bool = True) -> list[Row]:
 
 
 def parse_rows(content: bytes, name: str, *, check: bool = True) -> list[Row]:
-    table = TableReader(compose_table(content, name), name)
+    table = TableReader(compose_table(content, name)[0], name)
     rows = [row for row, _ in table.rows]
     if faults := table.faults + (row_faults(rows) if check else []):
         raise TableError(sorted(faults, key=lambda fault: int(fault[len(name) + 1 :].split(":")[0])))

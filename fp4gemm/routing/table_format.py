@@ -55,22 +55,27 @@ def check_architecture(arch: str) -> None:
         raise ValueError(unknown_name("architecture", arch, [*NATIVE_ROUTES, "cpu"]))
 
 
-def compose_table(content: bytes | str, name: str, loader: Any = yaml.SafeLoader) -> yaml.Node:
+def compose_table(content: bytes, name: str, loader: Any = yaml.SafeLoader) -> tuple[yaml.Node, str, str]:
+    """A table's YAML nodes, the text that their marks index, and its encoding."""
     try:
-        root = yaml.compose(content, loader)
+        encoding = str(yaml.reader.Reader(content).encoding)
+        text = content.decode(encoding)
+        # YAML forbids tabs, which editors put in. One space for each moves no mark.
+        root = yaml.compose(text.replace("\t", " "), loader)
     except yaml.MarkedYAMLError as error:
-        mark, opened = error.problem_mark, error.context_mark
-        cause = "YAML takes spaces here, not a tab" if "'\\t'" in str(error.problem) else error.problem
-        context = f" ({error.context}, from line {opened.line + 1})" if opened and error.context else ""
-        raise TableError([f"{name}:{mark.line + 1 if mark else 1}: {cause}{context}"]) from None
-    except yaml.reader.ReaderError as error:
-        line = content[: error.position].count(b"\n") + 1 if isinstance(content, bytes) else 1
-        raise TableError([f"{name}:{line}: this is not UTF-8 text ({error.reason}); save it so"]) from None
+        line, opened = error.problem_mark.line if error.problem_mark else 0, error.context_mark
+        cause = f"{error.problem} ({error.context}, from line {opened.line + 1})" if opened else error.problem
+        if re.match(r" *\t", "".join(text.splitlines()[line : line + 1])):
+            cause = f"{cause}; this line is indented with a tab, so indent it as the lines above it are"
+        raise TableError([f"{name}:{line + 1}: {cause}"]) from None
+    except (yaml.reader.ReaderError, UnicodeDecodeError) as error:
+        line = content[: error.start if isinstance(error, ValueError) else error.position].count(b"\n")
+        raise TableError([f"{name}:{line + 1}: this is not UTF-8 text ({error.reason})"]) from None
     except RecursionError:
         raise TableError([f"{name}:1: this is nested far too deeply to be a route table"]) from None
     if root is None:
         raise TableError([f"{name}:1: the file is empty; a table starts with 'version: {VERSION}'"])
-    return root
+    return root, text, encoding
 
 
 class TableReader:

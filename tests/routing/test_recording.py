@@ -1,0 +1,52 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+import fp4gemm
+from fp4gemm import LinearProblem, MoeProblem
+from fp4gemm.bench.cases import Case
+from fp4gemm.bench.shapes import read_shapes
+
+
+def serve(problem, route=None):
+    fp4gemm.reload_routes()
+    case = Case(problem, "cpu")
+    return case.run(case.x, problem.precision, route)
+
+
+def test_each_miss_is_recorded_once_in_a_file_that_the_tuner_reads(table, monkeypatch):
+    Path("cpu.yaml").write_text("version: 1\ncpu:\n  linear:\n    - {m: 1, n: 8, k: 32, route: torch}\n")
+    monkeypatch.setenv("FP4GEMM_ROUTES", "cpu.yaml")
+    monkeypatch.setenv("FP4GEMM_MISSES", str(Path("misses.csv").resolve()))
+    misses = [LinearProblem(2, 8, 32), LinearProblem(2, 8, 32, "a16w4"), MoeProblem(3, 32, 64, 4, 2)]
+    for problem in [LinearProblem(1, 8, 32), *misses, *misses]:
+        serve(problem)
+    serve(LinearProblem(5, 8, 32), "torch")
+    assert read_shapes(Path("misses.csv")) == misses
+    assert len(Path("misses.csv").read_text().splitlines()) == 4
+
+    Path("misses.csv").unlink()
+    serve(misses[1])
+    Path("misses.csv").write_text(Path("misses.csv").read_text().rstrip())
+    serve(misses[0])
+    assert read_shapes(Path("misses.csv")) == [misses[1], misses[0]]
+
+
+def test_a_file_that_cannot_be_written_warns_and_the_call_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("FP4GEMM_MISSES", str(tmp_path / "gone" / "misses.csv"))
+    with pytest.warns(UserWarning, match="FP4GEMM_MISSES names .* cannot be written"):
+        assert serve(LinearProblem(2, 8, 32)).shape == (2, 8)
+
+
+def test_verbose_prints_each_new_choice_once(monkeypatch, capsys):
+    x = torch.ones(3, 32, dtype=torch.bfloat16)
+    for setting, printed in (
+        ("0", ""),
+        ("1", "fp4gemm: linear 3x3x32 a4w4 on cpu: torch, native, by the rule\n"),
+    ):
+        monkeypatch.setenv("FP4GEMM_VERBOSE", setting)
+        fp4gemm.reload_routes()
+        for _ in range(2):
+            fp4gemm.linear(x, fp4gemm.quantize(x))
+        assert capsys.readouterr().err == printed

@@ -1,0 +1,107 @@
+"""`routes explain` and `routes diff`."""
+
+import importlib.util
+import json
+
+import pytest
+
+import fp4gemm
+from fp4gemm.routing.table_files import SHIPPED_TABLE
+from tests.cli.invoke import invoke
+
+
+def explain(arguments):
+    return json.loads(invoke(f"routes explain {arguments} --json --no-kernels"))
+
+
+def test_explain_gives_the_rows_file_and_line():
+    answer = explain("16 2112 7168 --arch gfx950")
+    assert (answer["route"], answer["row"]["file"]) == ("split_k", str(SHIPPED_TABLE))
+    assert (
+        "n: 2112, k: 7168, route: split_k"
+        in SHIPPED_TABLE.read_text().splitlines()[answer["row"]["line"] - 1]
+    )
+    assert [other["route"] for other in answer["other_routes"]] == ["direct", "two_pass", "hip_asm", "torch"]
+
+
+@pytest.mark.parametrize(
+    ("option", "reason"),
+    [("--bias", "a bias is given"), ("--no-aiter", "absent"), ("--dtype fp16", "float16")],
+)
+def test_explain_says_why_a_row_and_its_route_lost(option, reason):
+    assert explain("256 3072 1536 --arch gfx950")["route"] == "hip_asm"
+    answer = explain(f"256 3072 1536 --arch gfx950 {option}")
+    assert (answer["route"], answer["row"], answer["passed_rows"][0]["route"]) == (
+        "two_pass",
+        None,
+        "hip_asm",
+    )
+    assert reason in next(other["why"] for other in answer["other_routes"] if other["route"] == "hip_asm")
+
+
+def test_explain_shows_an_overlay_hiding_a_shipped_row_and_rows_for_other_m(table, monkeypatch):
+    monkeypatch.setenv("FP4GEMM_ROUTES", str(table("m: 16, n: 2112, k: 7168, route: direct")))
+    text = invoke("routes explain 16 2112 7168 --arch gfx950 --no-kernels")
+    assert "chosen by: the row at t.yaml:4 (m=16); estimated" in text
+    assert "the row at t.yaml:4 comes first" in text
+    assert "a row for other M: t.yaml:4" in invoke("routes explain 99 2112 7168 --arch gfx950 --no-kernels")
+
+
+@pytest.mark.parametrize("arch", ["gfx950", "sm_90", "sm_80", "cpu"])
+@pytest.mark.parametrize("tokens", [16, 100000])
+def test_explain_agrees_with_the_router_on_moe(arch, tokens):
+    answer = explain(f"{tokens} 256 7168 --experts 257 --top-k 9 --arch {arch}")
+    problem = fp4gemm.MoeProblem(min(tokens, 8192), 256, 7168, 257, 9, layout=answer["layout"])
+    assert fp4gemm.Choice(answer["route"], answer["config"], answer["form"]) == fp4gemm.resolve(problem, arch)
+
+
+@pytest.mark.sim
+def test_explain_shows_what_gfx950_kernels_compile_to():
+    answer = json.loads(invoke("routes explain 64 7168 2048 --arch gfx950 --json"))
+    [kernel], config = answer["kernels"], answer["config"]
+    assert kernel["workgroups"] == 64 // config["block_m"] * 7168 // config["block_n"]
+    assert 0 < kernel["vgprs"] <= 512 and kernel["spills"] == 0
+    assert 0 < kernel["k_loop"]["mfma"] <= kernel["whole_kernel"]["mfma"]
+    assert f"{kernel['workgroups']} workgroups" in invoke("routes explain 64 7168 2048 --arch gfx950")
+    moe = invoke("routes explain 16 256 7168 --experts 257 --top-k 9 --arch gfx950")
+    assert 2 <= moe.count("VGPRs") <= 4
+
+
+def test_explain_says_plainly_when_triton_is_missing(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    text = invoke("routes explain 4 2880 512 --arch gfx950")
+    assert "route: direct" in text and "kernels not shown: the gfx950 simulator needs Triton" in text
+
+
+def test_explain_refuses_an_unknown_architecture():
+    assert (
+        invoke("routes explain 4 64 64 --arch sm90", 1)
+        == "error: unknown architecture 'sm90'; did you mean 'sm_90'?\n"
+    )
+
+
+def test_diff_shows_both_sides_of_each_change(table):
+    same = "m: 1, n: 64, k: 64, route: direct"
+    old = table(same, "m: [1, 16], n: 256, k: 512, route: direct", name="old.yaml")
+    new = table(
+        "m: [9, 32], n: 256, k: 512, route: split_k, config: {splits: 2}", f"{same}, source: published"
+    )
+    lines = invoke(f"routes diff {old} {new}").splitlines()
+    assert lines[0::3] == [
+        *(f"gfx950 linear a4w4 m={m} n=256 k=512" for m in ("1..8", "9..16", "17..32")),
+        "3 ranges of shapes changed",
+    ]
+    assert lines[2].endswith("(the rule)")
+    assert lines[4:6] == [
+        "  - direct (old.yaml:5, estimated)",
+        "  + split_k {splits: 2} (t.yaml:4, estimated)",
+    ]
+    assert invoke(f"routes diff {new} {new}") == "no shape changes its route or config\n"
+
+
+def test_diff_of_overlays_falls_back_on_shipped_rows_and_tells_layouts_apart(table):
+    old, new = table(name="old.yaml"), table("m: 16, n: 2112, k: 7168, route: direct, layout: plain")
+    [change] = json.loads(invoke(f"routes diff {old} {new} --overlay --json"))
+    assert (change["layout"], change["m"]) == ("plain", [16, 16])
+    assert (change["old"]["route"], change["new"]["row"]) == ("split_k", "t.yaml:4")
+    assert change["old"]["row"].startswith(str(SHIPPED_TABLE))
