@@ -62,8 +62,8 @@ class Glue:
 def compiled_glue() -> Glue:
     # Compile workers would take longer to start than these kernels take to build.
     options: dict[str, Any] = {"compile_threads": 1}
-    functions = add_and_norm, rotate, swiglu
-    return Glue(*(torch.compile(each, fullgraph=True, dynamic=False, options=options) for each in functions))
+    fuse = functools.partial(torch.compile, fullgraph=True, dynamic=False, options=options)
+    return Glue(fuse(add_and_norm), fuse(rotate), fuse(swiglu))
 
 
 def random(*shape: int, std: float = 0.02) -> Tensor:
@@ -128,7 +128,7 @@ class Block(nn.Module):
         cache.index_copy_(2, slot, qkv[:, heads:, None])
         # The query heads that share a KV head are the rows of one attention problem.
         queries = qkv[:, :heads].unflatten(1, (kv_heads, -1))
-        attended = F.scaled_dot_product_attention(queries, *cache.chunk(2, 1))
+        attended = F.scaled_dot_product_attention(queries, cache[:, :kv_heads], cache[:, kv_heads:])
         residual, x = glue.add_and_norm(residual, self.out(attended.reshape(batch, -1)), self.gains[1])
         return residual, self.mlp(x, glue)
 

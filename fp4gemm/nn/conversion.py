@@ -233,7 +233,7 @@ def _relative_error(weights: list[Tensor], packed: list[MXFP4Tensor]) -> float:
     squares = weights[0].new_zeros(2, dtype=torch.float64)
     for weight, rounded in zip(weights, packed, strict=True):
         for matrix, values in enumerate(weight if weight.dim() == 3 else [weight]):
-            for rows in row_chunks(*weight.shape[-2:], 1 << 20 if weight.is_cpu else 1 << 26):
+            for rows in row_chunks(len(values), values.shape[1], 1 << 20 if weight.is_cpu else 1 << 26):
                 exact = values[rows].float()
                 missed = decode_blocks(*rounded.read_rows(matrix, rows), torch.float32).sub_(exact)
                 squares += torch.stack([missed.norm(), exact.norm()]).double().square()

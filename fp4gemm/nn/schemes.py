@@ -64,7 +64,7 @@ def _read_compressed(config: Json, override: Activations | None) -> Callable[[st
     _refuse("quantization_config", config, ["transform_config", "sparsity_config"])
     if override is None:
         _refuse("quantization_config", config, ["kv_cache_scheme"], _OVERRIDE)
-    targets = {}
+    targets: dict[str, Activations] = {}
     for label, group in (config.get("config_groups") or {}).items():
         where = f"config_groups.{label}"
         _require(

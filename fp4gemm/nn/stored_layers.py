@@ -80,17 +80,12 @@ class Reader:
             gate_up = self._bank(f"{projections[0]}.gate_up_proj", (experts, 2 * inter, hidden), biased)
             down = self._bank(f"{projections[0]}.down_proj", (experts, hidden, inter), biased)
             return gate_up.each(deinterleave) if interleaved else gate_up, down
-        *firsts, lasts = (
-            projections[i :: len(projections) // experts] for i in range(len(projections) // experts)
-        )
-        rows = [
-            self.linear(name, 2 * inter // len(firsts), hidden, biased)
-            for names in zip(*firsts, strict=True)
-            for name in names
-        ]
-        gate_up = _join(rows, experts)
-        down = _join([self.linear(name, hidden, inter, biased) for name in lasts], experts)
-        return gate_up.each(deinterleave) if interleaved and len(firsts) == 1 else gate_up, down
+        fused = len(projections) == len(FUSED) * experts
+        downs = projections[1::2] if fused else projections[2::3]
+        rows, others = 2 * inter if fused else inter, [name for name in projections if name not in downs]
+        gate_up = _join([self.linear(name, rows, hidden, biased) for name in others], experts)
+        down = _join([self.linear(name, hidden, inter, biased) for name in downs], experts)
+        return gate_up.each(deinterleave) if interleaved and fused else gate_up, down
 
     def _bank(self, name: str, shape: tuple[int, int, int], biased: bool) -> Parts:
         blocks = (*shape[:2], shape[2] // BLOCK)
@@ -117,10 +112,9 @@ def projection_names(name: str, experts: int, naming: Sequence[str]) -> list[str
 
 
 def _join(matrices: list[Parts], experts: int) -> Parts:
-    columns = zip(*matrices, strict=True)
-    return Parts(
-        *(None if parts[0] is None else torch.cat(parts).unflatten(0, (experts, -1)) for parts in columns)
-    )
+    data, scales, biases = zip(*matrices, strict=True)
+    joined = Parts(torch.cat(data), torch.cat(scales), None if biases[0] is None else torch.cat(biases))
+    return joined.each(lambda rows: rows.unflatten(0, (experts, -1)))
 
 
 def stored_tensors(

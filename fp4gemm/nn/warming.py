@@ -12,7 +12,7 @@ from fp4gemm.ops.checks import signature_of, weight_signature_of
 from fp4gemm.ops.linear import check_linear
 from fp4gemm.ops.moe import check_moe, moe_signatures
 from fp4gemm.ops.planning import decide_here
-from fp4gemm.problem import MoeOperands, Problem, chunk_tokens
+from fp4gemm.problem import MoeOperands, MoeProblem, Problem, chunk_tokens
 from fp4gemm.routing.route import Choice
 from fp4gemm.target import target_of
 
@@ -92,7 +92,7 @@ def _problem_of(layer: Layer, x: Tensor, *routing: Tensor) -> Problem:
 
 def _first_sizes(problem: Problem, device: torch.device, max_tokens: int) -> list[int]:
     """The smallest M for each route and config that the router picks."""
-    if problem.op == "moe":
+    if isinstance(problem, MoeProblem):
         max_tokens = min(max_tokens, chunk_tokens(problem.top_k))
     target, first = target_of(device), dict[Choice, int]()
     for tokens in range(1, max_tokens + 1):

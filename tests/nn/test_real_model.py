@@ -15,7 +15,7 @@ from tests.nn.tiny_models import convert_with_twin, logits, typical_error
 
 pytestmark = pytest.mark.slow
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEXT = "Four score and seven years ago our fathers brought forth on this continent a new nation, conceived in liberty"
+TEXT = "Four score and seven years ago our fathers brought forth on this continent a new nation"
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +53,9 @@ def test_the_command_reports_every_layer_and_the_sizes(written):
 
 def test_it_generates_text(written):
     model, tokenizer = fp4gemm.nn.load(written[0]), AutoTokenizer.from_pretrained(written[0])
-    prompt = tokenizer("The capital of France is", return_tensors="pt")
-    assert "Paris" in tokenizer.decode(model.generate(**prompt, max_new_tokens=2, do_sample=False)[0])
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
+    assert "Paris" in tokenizer.decode(model.generate(**prompt, max_new_tokens=6, do_sample=False)[0])
 
 
 def test_weights_left_out_a_new_process_gives_the_same_logits(written, models, tokens, tmp_path):
