@@ -38,6 +38,7 @@ SUITES: dict[str, list[Problem]] = {
     # GPT-OSS 20B's experts.
     "moe-sweep": [MoeProblem(m, 2880, 2880, 32, 4) for m in (1, 3, 17, 64, 255, 1025, 8192)],
 }
+_COMMENT = r"#(?![A-Z]{1,5}[/!?])"  # but not a spreadsheet's #N/A or #REF!
 # aiter's names for the sizes of a MoE layer.
 _CSV_ALIASES = {"token": "m", "inter_dim": "n", "model_dim": "k", "expert": "experts", "topk": "top_k"}
 
@@ -85,10 +86,11 @@ def read_shapes(path: Path) -> list[Problem]:
         try:
             delimiter = delimiter if header else max(",;\t", key=line.count)
             cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
-            names = [_CSV_ALIASES.get(cell.lower(), cell.lower()) for cell in cells]
+            words = (re.sub("[ -]", "_", cell.lower()) for cell in cells)
+            names = [_CSV_ALIASES.get(word, word) for word in words]
             if {"m", "n", "k"} <= {*names}:
                 header = names
-            elif header and any(cells) and not cells[0].startswith("#"):
+            elif header and any(cells) and not re.match(_COMMENT, cells[0]):
                 problems.append(_csv_problem(header, cells))
             elif cells and all(map(str.isdigit, cells)):
                 break
@@ -111,9 +113,9 @@ def _csv_problem(header: list[str], cells: list[str]) -> Problem:
     for name in SIZE_NAMES["moe" if values.get("experts") or values.get("top_k") else "linear"]:
         if header.count(name) > 1:
             raise ValueError(f"the header has two columns for {name.upper()}")
-        if not (whole := re.fullmatch(r"([0-9]{1,18})(\.00?)?", values.get(name, ""))):
-            raise ValueError(
-                f"{name.upper()} is {values.get(name, '')!r}; it must be a whole number, in digits"
-            )
-        sizes[name] = int(whole[1])
+        # As a spreadsheet may write it. 2.000 is refused, since some write two thousand so.
+        text = values.get(name, "")
+        if not re.fullmatch(r"[0-9]{1,15}(\.00?|(\.[0-9]+)?[eE]\+?0?[0-9])?", text) or float(text) % 1:
+            raise ValueError(f"{name.upper()} is {text!r}; it must be a whole number, with no separators")
+        sizes[name] = int(float(text))
     return checked_problem(sizes, values.get("precision", "").lower() or "a4w4")

@@ -60,8 +60,9 @@ def compose_table(content: bytes, name: str, loader: Any = yaml.SafeLoader) -> t
     try:
         encoding = str(yaml.reader.Reader(content).encoding)
         text = content.decode(encoding)
-        # YAML forbids tabs, which editors put in. One space for each moves no mark.
-        root = yaml.compose(text.replace("\t", " "), loader)
+        # YAML forbids tabs, which editors put in, and no-break spaces, which come with pasting.
+        # One space for each moves no mark.
+        root = yaml.compose(re.sub("[\t\xa0]", " ", text), loader)
     except yaml.MarkedYAMLError as error:
         line, opened = error.problem_mark.line if error.problem_mark else 0, error.context_mark
         cause = f"{error.problem} ({error.context}, from line {opened.line + 1})" if opened else error.problem
@@ -170,7 +171,7 @@ class TableReader:
         if node.tag == _BOOL:
             return node.value.lower() in ("true", "yes", "on")
         # Always decimal: YAML 1.1 would read 016 as 14.
-        is_number = not node.style and re.fullmatch(r"-?[0-9]{1,30}(_[0-9]{3})*", node.value)
+        is_number = re.fullmatch(r"-?[0-9]{1,30}(_[0-9]{3})*", node.value)
         return int(node.value) if is_number else node.value
 
     def _mapping(self, node: yaml.Node, what: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:

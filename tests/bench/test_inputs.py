@@ -33,7 +33,7 @@ def test_typed_shapes():
         GEMM_CSV.replace(",", "\t"),
         GEMM_CSV.replace(",", " , ").lower(),
         "Shapes of our model\n\n" + GEMM_CSV.replace("\n", ",,\n") + ",,\n# 1,1,1\n",
-        'note,K,N,M\n"decode, long",7168.0,2112,16\n,512,2880,"4"',
+        'note,K,N,M\n"decode, long",7168.0,2112,16\n,512,2.88E+03,"4"',
     ],
 )
 def test_a_csv_as_people_save_it(tmp_path, content):
@@ -56,6 +56,7 @@ def test_aiters_untuned_moe_csv(tmp_path):
         ("M;N;K\n16;2.112;7168\n", "s.csv:2: N is '2.112'"),
         ("M;N;K;note\n16;2,112;7168;\n", "s.csv:2: N is '2,112'"),
         ("M,N,K\n16,2112,48\n", "s.csv:2: K is 48; it must be a multiple of 32"),
+        ("M,N,K\n#N/A,32,32\n1,32,32\n", "s.csv:2: M is '#N/A'"),
         ("M,N,K,n\n1,2,32,4\n", "two columns for N"),
         (GEMM_CSV.encode("utf-16"), "not UTF-8"),
     ],
