@@ -1,4 +1,4 @@
-"""aiter's MoE functions in plain torch, for the calls that nothing here can execute.
+"""aiter's functions in plain torch, for the calls that nothing here can execute.
 
 Each has aiter's signature at both commits and computes from the buffers that it is given. Where aiter goes
 wrong in silence, so does this; where it would crash or fall back, this raises. What aiter leaves undefined
@@ -15,6 +15,7 @@ import torch
 from fp4gemm import MXFP4Tensor, Rounding
 from fp4gemm.format.layouts import shuffle_scales, unshuffle_scales
 from fp4gemm.format.rounding import encode_blocks
+from tests.contract.cases import AWAY, EVEN, Layer, exact_moe
 from tests.support import exact_values
 
 COMMITS = ("f3be04a1", "e4048607")
@@ -181,10 +182,28 @@ def flydsl_moe_stage2(
     return out.copy_(per_slot.sum(1) + (out if mode == "atomic" else 0))
 
 
+def gemm_a4w4(A, B, A_scale, B_scale, bias=None, dtype=torch.bfloat16, alpha=1.0, beta=0.0, bpreshuffle=True):
+    assert (A.dtype, B.dtype, A_scale.dtype, B_scale.dtype, bpreshuffle) == (FP4, FP4, E8M0, E8M0, True)
+    x = exact_values(A.view(torch.uint8), unshuffle_scales(A_scale.view(torch.uint8))[: len(A)])
+    return (x @ MXFP4Tensor.from_aiter(B, B_scale).dequantize(torch.float64).T).to(dtype)
+
+
+def fused_moe(
+    hidden_states, w1, w2, topk_weight, topk_ids, expert_mask=None, activation=ActivationType.Silu,
+    quant_type=QuantType.No, doweight_stage1=False, w1_scale=None, w2_scale=None,
+):  # fmt: skip
+    assert (quant_type, activation) == (QuantType.per_1x32, ActivationType.Silu)
+    assert (w1.dtype, w2.dtype, topk_weight.dtype, topk_ids.dtype) == (FP4, FP4, torch.float32, torch.int32)
+    assert w1.is_shuffled and w2.is_shuffled
+    banks = MXFP4Tensor.from_aiter(w1, w1_scale), MXFP4Tensor.from_aiter(w2, w2_scale)
+    return exact_moe(Layer(hidden_states, *banks, topk_weight, topk_ids), rounding=AWAY).bfloat16()
+
+
 def install(commit):
     """Adds these functions to the simulator's aiter, which takes them away with its own."""
     members = {
         "aiter": {
+            "gemm_a4w4": gemm_a4w4,
             "QuantType": QuantType,
             "ActivationType": ActivationType,
             "moe_sorting_fwd": moe_sorting_fwd,
@@ -193,8 +212,11 @@ def install(commit):
             "ck_moe_stage2_fwd": ck_moe_stage2_fwd,
         },
         "aiter.ops.triton.quant.fused_mxfp4_quant": {
-            "fused_dynamic_mxfp4_quant_moe_sort": quantiser_with(Rounding(ties="away"))
+            "fused_dynamic_mxfp4_quant_moe_sort": quantiser_with(AWAY)
         },
+        "aiter.fused_moe": {"fused_moe": fused_moe},
+        "aiter.ops.triton.quant": {"dynamic_mxfp4_quant": lambda x: encode_blocks(x, EVEN)},
+        "aiter.utility.fp4_utils": {"e8m0_shuffle": shuffle_scales},
         "aiter.ops.flydsl.moe_kernels": {"flydsl_moe_stage2": flydsl_moe_stage2},
     }
     if commit == COMMITS[1]:

@@ -7,9 +7,13 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
 import fp4gemm
-from fp4gemm.kernels.aiter_bridge import why_aiter_is_missing
+from fp4gemm.kernels.aiter_bridge import aiter_own_linear, aiter_own_moe, why_aiter_is_missing
+from tests.aiter import stand_in
+from tests.contract.cases import golden_layer
+from tests.support import golden
 
 
 @pytest.fixture
@@ -77,3 +81,14 @@ def test_importing_and_routing_leave_aiter_alone(tmp_path):
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "hip_asm\n"), result.stderr
+
+
+@pytest.mark.sim
+def test_the_benchmarks_peer_makes_the_leaderboards_reference_calls():
+    gemm, moe = golden("gemm1"), golden("moe0")
+    x, gate_up, down, weights, ids = golden_layer(moe)
+    with fp4gemm.sim.gfx950():
+        stand_in.install(stand_in.COMMITS[0])
+        assert torch.equal(aiter_own_linear(gemm["B_shuffle"], gemm["B_scale_sh"])(gemm["A"]), gemm["C"])
+        y = aiter_own_moe(*gate_up.to_aiter(), *down.to_aiter(), weights, ids.long())(x)
+    torch.testing.assert_close(y, moe["out_contest"])
