@@ -25,7 +25,7 @@ _SUM_BLOCK = tl.constexpr(256)
 
 
 @triton.jit
-def _tile_of_program(tiles_m: tl.tensor, tiles_n: tl.tensor, dies: tl.constexpr) -> tl.tuple:
+def tile_of_program(tiles_m: tl.tensor, tiles_n: tl.tensor, dies: tl.constexpr) -> tl.tuple:
     """Tiles that share operands go to the same L2 cache at about the same time."""
     # Workgroups are dealt to the dies (XCDs) in turn. This gives each die one run of consecutive tiles.
     program, tiles = tl.program_id(0).to(tl.uint32), tiles_m * tiles_n
@@ -49,7 +49,7 @@ def mxfp4_gemm(
     split_steps: tl.constexpr,
     loop: tl.constexpr,
 ) -> None:
-    tile_m, tile_n = _tile_of_program(
+    tile_m, tile_n = tile_of_program(
         tl.cdiv(m.to(tl.uint32), block_m),
         tl.cdiv(n.to(tl.uint32), loop.block_n),
         8 if loop.scaled_mfma else 1,

@@ -1,0 +1,134 @@
+"""What the kernels compile to. Nothing here is executed."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+import fp4gemm
+from fp4gemm import Choice, LinearProblem, MoeProblem, Rounding, SwiGLU
+from fp4gemm.routing.table_checks import describe_sizes, route_of, row_problems
+from fp4gemm.routing.table_files import shipped_rows
+from fp4gemm.sim import LDS_LIMIT
+from tests.gfx950.calls import compiled_launches, launch_on_blanks, only_compiling, random_weight
+
+pytestmark = pytest.mark.newest_triton
+SCALED_MFMA, TO_FP4, FROM_FP4 = (
+    "v_mfma_scale_f32_16x16x128",
+    "v_cvt_scalef32_pk_fp4",
+    "v_cvt_scalef32_pk_bf16_fp4",
+)
+MOE_ROUNDING = Rounding(ties="away")
+# For each launch of a route: whether it multiplies, and whether it quantises.
+ROLES = {
+    "direct": [(True, True)],
+    "split_k": [(True, True), (False, False)],
+    "two_pass": [(False, True), (True, False)],
+    "hip_asm": [(False, True), (True, False)],
+    "two_stage": [(False, True), (True, True), (True, False), (False, False)],
+}
+ROWS = [row for row in shipped_rows() if row.arch == "gfx950" and row.route in ROLES]
+GPT_OSS = MoeProblem(
+    512,
+    2880,
+    2880,
+    32,
+    4,
+    layout="aiter",
+    activation=SwiGLU(alpha=1.702, limit=7.0, up_offset=1.0),
+    topk_weights=torch.bfloat16,
+    topk_ids=torch.int64,
+    gate_up_bias=torch.bfloat16,
+    down_bias=torch.float32,
+    expert_map=torch.int32,
+)
+
+
+def check_launches(launches, route, precision):
+    for launch, (multiplies, quantises) in zip(launches, ROLES[route], strict=True):
+        resources, code = launch.resources, launch.resources.instructions
+        assert (resources.spills, resources.scratch_bytes) == (0, 0), launch.name
+        assert resources.lds_bytes <= LDS_LIMIT, launch.name
+        assert bool(code.mfma) == multiplies, launch.name
+        assert code.starting_with(SCALED_MFMA) == (code.mfma if precision == "a4w4" else 0), launch.name
+        assert bool(code.starting_with(TO_FP4)) == (quantises and precision == "a4w4"), launch.name
+        assert bool(code[FROM_FP4]) == (multiplies and precision == "a16w4"), launch.name
+
+
+@pytest.mark.parametrize("row", ROWS, ids=[f"{row.route} {describe_sizes(row.sizes)}" for row in ROWS])
+def test_a_row_fits_and_uses_the_fp4_instructions(row):
+    problem = row_problems(row)[-1]
+    if row.op == "moe":
+        problem = replace(problem, rounding=MOE_ROUNDING)
+    choice = fp4gemm.resolve(problem, "gfx950")
+    if route_of(row).backend == "gfx950":
+        launches = compiled_launches(problem, choice)
+    else:
+        with fp4gemm.sim.gfx950(execute=False) as run:
+            fp4gemm.linear(torch.empty(problem.m, problem.k).bfloat16(), random_weight(problem.n, problem.k))
+        launches = run.launches
+    check_launches(launches, row.route, row.precision)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        LinearProblem(1, 2880, 2880, dtype=torch.float16, rounding=MOE_ROUNDING, bias=torch.float32),
+        LinearProblem(64, 2112, 7168, layout="aiter"),
+        LinearProblem(4096, 5760, 2880, bias=torch.bfloat16),
+        LinearProblem(32, 201088, 2880, "a16w4", layout="aiter"),
+        LinearProblem(4096, 5760, 2880, "a16w4", layout="aiter"),
+        LinearProblem(4096, 5760, 2880, "a16w4", torch.float16),
+        GPT_OSS,
+        replace(GPT_OSS, precision="a16w4"),
+        MoeProblem(8192, 2048, 7168, 384, 8, layout="aiter"),  # banks over 4 GiB
+    ],
+    ids=lambda problem: (
+        f"{problem.op} {problem.m}x{problem.n}x{problem.k} {problem.precision} {problem.dtype}"
+    ),
+)
+def test_the_rules_heaviest_tiles_fit_and_use_the_fp4_instructions(problem):
+    choice = fp4gemm.resolve(problem, "gfx950")
+    check_launches(compiled_launches(problem, choice), choice.route, problem.precision)
+
+
+@pytest.mark.parametrize("layout", ["aiter", "plain"])
+def test_the_fused_k_loop_has_at_most_110_valu_instructions(layout):
+    problem = LinearProblem(16, 4096, 4096, layout=layout)
+    tile = Choice("direct", {"block_m": 16, "block_n": 64, "block_k": 256, "num_warps": 4})
+    loop = compiled_launches(problem, fp4gemm.resolve(problem, "gfx950", route=tile))[0].resources.k_loop
+    assert loop.starting_with(TO_FP4) == 16 * 256 // 2 // (4 * 64)  # one step, and no value converted twice
+    assert loop.valu <= 110
+
+
+@pytest.mark.parametrize("non_temporal", [False, True])
+def test_non_temporal_marks_the_weight_loads(non_temporal):
+    problem = MoeProblem(16, 256, 512, 8, 2, layout="aiter")
+    choice = fp4gemm.resolve(problem, "gfx950", route=Choice("two_stage", {"non_temporal": non_temporal}))
+    with only_compiling("gfx950") as kernels:
+        launch_on_blanks(problem, choice)
+    marked = [bool(re.search(r"_load_dwordx4 .* nt\b", kernel.asm["amdgcn"])) for kernel in kernels]
+    assert marked == [False, non_temporal, non_temporal, False]
+
+
+@pytest.mark.parametrize(
+    ("problem", "route"),
+    [
+        (LinearProblem(256, 2880, 2880, layout="aiter", rounding=MOE_ROUNDING), "direct"),
+        (LinearProblem(256, 2880, 2880, "a16w4", torch.float16, bias=torch.float16), "split_k"),
+        (LinearProblem(256, 2880, 2880, dtype=torch.float16), "two_pass"),
+        (replace(GPT_OSS, m=4096), "two_stage"),
+        (replace(GPT_OSS, m=4096, precision="a16w4", dtype=torch.float16, layout="plain"), "two_stage"),
+    ],
+    ids=["direct", "split_k", "two_pass", "two_stage a4w4", "two_stage a16w4"],
+)
+def test_the_largest_portable_tile_compiles_for_sm_90(problem, route):
+    largest = Choice(route, {"block_m": 128, "block_n": 256, "block_k": 1024, "num_stages": 3}, "portable")
+    with only_compiling("sm_90") as kernels:
+        launch_on_blanks(problem, fp4gemm.resolve(problem, "sm_90", route=largest))
+    for kernel, (multiplies, _) in zip(kernels, ROLES[route], strict=True):
+        assert kernel.asm["cubin"] and kernel.metadata.shared <= 64 * 1024
+        assert bool(re.search(r"mma.*\.bf16", kernel.asm["ptx"])) == multiplies
+        if kernel.name != "moe_gate_up":  # whose exp may flush what is then added to 1
+            assert ".ftz" not in kernel.asm["ptx"]

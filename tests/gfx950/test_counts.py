@@ -1,0 +1,133 @@
+"""What the kernels execute and read, by the simulator's counts."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import fp4gemm
+from fp4gemm import Choice, LinearProblem, MoeProblem
+from tests.gfx950.calls import CONTEST_SHAPES, exact_product, launch_on_blanks, moe_operands, random_weight
+from tests.gfx950.counts import (
+    FUSED_SHAPES,
+    benchmark_routing,
+    moe_traffic,
+    simulate_linear,
+    software_quantiser,
+)
+from tests.support import excess_error
+
+pytestmark = pytest.mark.sim
+LAUNCHES = {"direct": 1, "split_k": 2, "two_pass": 2, "hip_asm": 2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", CONTEST_SHAPES, ids=str)
+def test_a_contest_shape_whole(shape):
+    m, n, k = shape
+    x, w = torch.randn(m, k).bfloat16(), fp4gemm.quantize(torch.randn(n, k).bfloat16()).with_layout("aiter")
+    choice = fp4gemm.resolve(LinearProblem(*shape, layout="aiter"), "gfx950")
+    y, run = simulate_linear(x, w)
+    assert torch.equal(y, exact_product(x, w).bfloat16())
+    assert len(run.launches) == LAUNCHES[choice.route]
+    if shape not in FUSED_SHAPES:
+        assert choice.route == "hip_asm" and "f4gemm" in run.launches[1].name
+        return
+
+    row_tiles = -(-m // choice.config["block_m"])
+    assert run.load_widths(w.data) == {16: row_tiles * n * k // 2}
+    assert run.bytes_read(w.scales) == row_tiles * n * k // 32
+    with software_quantiser():
+        same, software = simulate_linear(x, w)
+    assert torch.equal(same, y) and software.instructions.mfma == run.instructions.mfma
+    assert 2 * run.instructions.valu <= software.instructions.valu
+
+
+@pytest.mark.parametrize(
+    ("route", "layout", "precision"),
+    [
+        pytest.param("direct", "aiter", "a4w4", marks=pytest.mark.newest_triton),
+        pytest.param("split_k", "plain", "a4w4", marks=pytest.mark.newest_triton),
+        pytest.param("two_pass", "aiter", "a4w4", marks=pytest.mark.newest_triton),
+        pytest.param("direct", "aiter", "a16w4", marks=pytest.mark.newest_triton),
+        ("two_pass", "plain", "a4w4"),
+        ("split_k", "plain", "a16w4"),
+    ],
+)
+def test_weights_load_16_bytes_a_lane_once_for_each_row_tile(route, layout, precision):
+    x, w = torch.randn(70, 1312).bfloat16(), random_weight(208, 1312, layout=layout)
+    with fp4gemm.sim.gfx950() as run:
+        y = fp4gemm.linear(x, w, precision=precision, route=Choice(route, {"block_m": 32, "block_n": 128}))
+    assert excess_error(y, exact_product(x, w, precision)) < 1e-6
+    assert len(run.launches) == LAUNCHES[route]
+    assert run.load_widths(w.data) == {16: 3 * w.data.nbytes}
+    assert run.bytes_written(y) == y.nbytes
+
+
+@pytest.mark.slow
+def test_moe_reads_an_active_expert_once_for_each_token_tile_and_little_else():
+    """A benchmark row with its true I, its 16 tokens sent to few of the experts, and H cut."""
+    choice = fp4gemm.resolve(MoeProblem(16, 256, 7168, 257, 9, layout="aiter"), "gfx950")
+    operands = moe_operands(benchmark_routing(16, 65) * 2, 129, 256, 1024)
+    y, tiles, weights, other = moe_traffic(operands, choice)
+    assert torch.allclose(y, fp4gemm.moe(*operands), rtol=2**-7, atol=1e-6)
+    assert tiles == len(operands[-1].unique()) < 65
+    assert weights == tiles * 3 * 256 * 1024 * 17 // 32
+    assert other < weights / 10
+
+
+LIGHT_AND_BUSY = Choice(
+    "two_stage", {"block_m": 16, "busy_block_m": 128, "block_n": 128, "down_block_n": 128}
+)
+
+
+@pytest.mark.newest_triton
+def test_a_shared_expert_takes_dense_tiles_beside_light_experts():
+    tokens, light, inter, hidden = 256, 32, 256, 512
+    ids = torch.stack([torch.arange(tokens) % light, torch.full((tokens,), 39)], 1)
+    operands = moe_operands(ids, 40, inter, hidden)
+    with fp4gemm.sim.gfx950() as run:
+        y = fp4gemm.moe(*operands, route=LIGHT_AND_BUSY)
+    assert torch.allclose(y, fp4gemm.moe(*operands), rtol=2**-7, atol=1e-6)
+    assert [each.name for each in run.launches] == [
+        "moe_sort_quantize",
+        "moe_gate_up",
+        "moe_down",
+        "moe_combine",
+    ]
+    # The shared expert wastes no MFMA and is read twice. A light one is padded to 16 rows, not to 128.
+    assert run.instructions.mfma == (tokens + light * 16) * 3 * inter * hidden // (16 * 16 * 128)
+    for bank in operands[1:3]:
+        assert run.load_widths(bank.data) == {16: (2 + light) * bank.data[0].nbytes}
+    # The intermediate reaches memory as MXFP4 alone.
+    assert run.launches[1].bytes_written() == ids.numel() * inter * 17 // 32
+
+
+@pytest.mark.slow
+def test_moe_work_grows_no_faster_than_the_slots():
+    def instructions(tokens):
+        with fp4gemm.sim.gfx950() as run:
+            fp4gemm.moe(*moe_operands(benchmark_routing(tokens, 40, 2), 40, 128, 512), route=LIGHT_AND_BUSY)
+        return run.instructions.total()
+
+    assert instructions(5120) <= 10 * instructions(512)
+
+
+def test_moe_scratch_grows_no_faster_than_the_slots():
+    def scratch_bytes(tokens):
+        problem, sizes, new_empty = (
+            MoeProblem(tokens, 256, 7168, 257, 9, layout="aiter"),
+            [],
+            torch.Tensor.new_empty,
+        )
+
+        def counted(*args, **options):
+            sizes.append((tensor := new_empty(*args, **options)).nbytes)
+            return tensor
+
+        with fp4gemm.sim.gfx950(execute=False), mock.patch.object(torch.Tensor, "new_empty", counted):
+            launch_on_blanks(problem, fp4gemm.resolve(problem, "gfx950"))
+        return sum(sizes)
+
+    assert 512 * 9 * 7168 * 4 < scratch_bytes(512) < 1.03 * 512 * 9 * 7168 * 4
+    assert scratch_bytes(5120) <= 10 * scratch_bytes(512)

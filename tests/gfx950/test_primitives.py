@@ -1,0 +1,135 @@
+"""The pieces that the kernels are made of, each against its definition."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import fp4gemm
+from fp4gemm import Choice, MoeProblem, MXFP4Tensor, Rounding
+from fp4gemm.format.rounding import SCALE_CARRY, TIE_RULES, encode_blocks
+from fp4gemm.kernels.triton.dense import tile_of_program
+from fp4gemm.kernels.triton.moe_sort import most_tiles, sort_and_quantize
+from fp4gemm.kernels.triton.quantizer import quantize_with_triton
+from fp4gemm.kernels.triton.specs import QuantizerSpec
+from fp4gemm.problem import MoeOperands
+from fp4gemm.target import target_of
+from tests.gfx950.calls import exact_product
+
+
+@pytest.fixture(
+    params=[pytest.param("cpu", marks=pytest.mark.sim), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def device(request):
+    if request.param == "cuda":
+        yield "cuda"
+    else:
+        with fp4gemm.sim.gfx950():
+            yield "cpu"
+
+
+def skip_without_gfx950(device):
+    if target_of(torch.device(device)).arch != "gfx950":
+        pytest.skip("needs gfx950's instructions")
+
+
+def every_value(dtype):
+    """Every bit pattern among its neighbours and under larger maxima, and every mantissa as a maximum."""
+    patterns = torch.arange(1 << 16).to(torch.int16).view(dtype)
+    neighbours = patterns.view(-1, 16)
+    larger = [
+        torch.cat([neighbours, (neighbours.float() * factor).to(dtype)], 1) for factor in (1, 2, 4, 8, 16)
+    ]
+    leaders = patterns[0x3C00:0x4000]
+    alone = torch.zeros(len(leaders), 32, dtype=dtype)
+    alone[torch.arange(len(leaders)), torch.arange(len(leaders)) % 31] = leaders
+    return torch.cat([*larger, alone])
+
+
+@pytest.mark.parametrize("hardware", [True, False], ids=["hardware", "software"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("ties", TIE_RULES)
+@pytest.mark.parametrize("scale", [pytest.param("even", marks=pytest.mark.newest_triton), "floor", "rceil"])
+def test_every_value_quantises_as_defined(device, scale, ties, dtype, hardware):
+    if hardware:
+        skip_without_gfx950(device)
+    x = every_value(dtype)
+    codes, scales = quantize_with_triton(
+        x.to(device), QuantizerSpec(SCALE_CARRY[scale], ties == "away", hardware)
+    )
+    expected_codes, expected_scales = encode_blocks(x, Rounding(scale=scale, ties=ties))
+    assert torch.equal(scales.cpu(), expected_scales)
+    assert torch.equal(codes.cpu(), expected_codes)
+
+
+@pytest.mark.newest_triton
+@pytest.mark.parametrize("form", ["native", "portable"])
+@pytest.mark.parametrize("precision", ["a4w4", "a16w4"])
+def test_every_code_under_every_scale_is_multiplied_exactly(device, precision, form):
+    """Weight row s has scale s. A row of x picks one code, by a factor that keeps some scales in range."""
+    if form == "native":
+        skip_without_gfx950(device)
+    codes = (torch.arange(16, dtype=torch.uint8) * 17).expand(256, 16).clone()
+    codes[253:255] &= 0x99  # larger values under these two scales are beyond fp32
+    w = MXFP4Tensor.from_packed(codes, torch.arange(256, dtype=torch.uint8)[:, None])
+    x = torch.cat([torch.eye(32)[::2] * 2.0**60, torch.eye(32)[1::2] * 2.0**-60]).bfloat16()
+    y = fp4gemm.linear(
+        x.to(device), w.to(device), precision=precision, route=Choice("direct", form=form)
+    ).cpu()
+    exact = exact_product(x, w, precision)
+    in_range = (exact == 0) | (exact.abs() >= 2.0**-126) & (exact.abs() < 2.0**127)
+    assert in_range[:16, 0].all() and in_range[16:, 254].all()
+    assert torch.equal(y[in_range].double(), exact[in_range])
+    assert y[:, 255].isnan().all()
+
+
+@triton.jit(do_not_specialize=["tiles_m", "tiles_n"])
+def record_tiles(out, tiles_m, tiles_n):
+    row, column = tile_of_program(tiles_m.to(tl.uint32), tiles_n.to(tl.uint32), 8)
+    tl.store(out + tl.program_id(0), row * tiles_n + column)
+
+
+def tiles_by_program(device, tiles_m, tiles_n):
+    out = torch.empty(tiles_m * tiles_n, dtype=torch.int32, device=device)
+    record_tiles[(len(out),)](out, tiles_m, tiles_n, num_warps=1)
+    return out.cpu()
+
+
+@pytest.mark.parametrize("tiles", [(1, 1), (1, 17), (3, 2), (8, 8), (9, 5), (23, 1), (19, 13)], ids=str)
+def test_every_tile_has_one_program(device, tiles):
+    assert sorted(tiles_by_program(device, *tiles).tolist()) == list(range(tiles[0] * tiles[1]))
+
+
+def test_programs_that_share_weights_share_a_die(device):
+    columns = (tiles_by_program(device, 4, 56) % 56).view(-1, 8)
+    assert [len(columns[:, die].unique()) for die in range(8)] == [56 // 8] * 8
+
+
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "experts", "spread"),
+    [(1, 3, 5, 5), (100, 3, 5, 1), (3000, 3, 5, 7), (500, 9, 257, 300), (10, 9, 4096, 4096)],
+)
+def test_slots_are_sorted_stably_into_tiles(device, tokens, top_k, experts, spread):
+    ids = torch.randint(-1, spread, (tokens, top_k), dtype=torch.int32)
+    ids[0] = experts - 1
+    problem, x = MoeProblem(tokens, 32, 32, experts, top_k), torch.empty(tokens, 32, device=device).bfloat16()
+    operands = MoeOperands(x, None, None, None, ids.to(device))
+    result = sort_and_quantize(problem, operands, None, 16, QuantizerSpec(0, False, False))
+    row_of_slot, token_of_row, tiles, tile_count = (part.cpu() for part in result)
+
+    ids = ids.flatten()
+    slots = ((ids >= 0) & (ids < experts)).nonzero()[:, 0]
+    slots = slots[ids[slots].argsort(stable=True)]
+    assert row_of_slot[slots].tolist() == list(range(len(slots)))
+    assert (row_of_slot == -1).sum() == len(ids) - len(slots)
+    assert token_of_row[: len(slots)].tolist() == (slots // top_k).tolist()
+    expected, row = [], 0
+    for expert, count in enumerate(ids[slots].bincount().tolist()):
+        expected += [[expert, row + first, min(16, count - first)] for first in range(0, count, 16)]
+        row += count
+    assert tiles[: tile_count.item(), :3].tolist() == expected[::-1]
+
+
+@pytest.mark.parametrize(("counts", "tiles"), [([17, 1, 33], 6), ([1, 1, 0], 2), ([16, 1, 1], 3)])
+def test_most_tiles_is_what_the_worst_routing_needs(counts, tiles):
+    assert most_tiles(MoeProblem(sum(counts), 32, 32, 3, 1), 16) == tiles == sum(-(-n // 16) for n in counts)

@@ -1,0 +1,101 @@
+"""The routes and configs that shapes with no row get, and the configs that are refused."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+import fp4gemm
+from fp4gemm import Choice, LinearProblem, MoeProblem, Rounding
+from fp4gemm.routing.gfx950 import GFX950_ROUTES, PORTABLE_ROUTES
+from fp4gemm.routing.router import decide
+from fp4gemm.routing.table_checks import route_of, row_problems
+from fp4gemm.routing.table_files import shipped_rows
+from fp4gemm.target import named_target
+
+GFX950 = named_target("gfx950")
+LAYERS = [
+    *(LinearProblem(1, n, k) for n, k in [(1, 32), (576, 7168), (5760, 2880), (28672, 8192)]),
+    *(MoeProblem(1, *sizes) for sizes in [(32, 32, 1, 1), (2880, 2880, 128, 4), (2048, 7168, 257, 9)]),
+]
+
+
+def by_rule(problem, target=GFX950):
+    return decide(problem, target, ()).choice
+
+
+@pytest.mark.parametrize(
+    ("shape", "route", "without_aiter"),
+    [
+        ((1, 28672, 8192), "direct", "direct"),
+        ((64, 4096, 1024), "direct", "direct"),
+        ((4, 2048, 16384), "split_k", "split_k"),
+        ((64, 28672, 8192), "hip_asm", "two_pass"),
+        ((4096, 8192, 8192), "hip_asm", "two_pass"),
+        ((4096, 2880, 2880), "two_pass", "two_pass"),
+    ],
+)
+def test_the_linear_rule(shape, route, without_aiter):
+    problem = LinearProblem(*shape, layout="aiter")
+    assert by_rule(problem).route == route
+    assert by_rule(problem, replace(GFX950, aiter_missing="absent")).route == without_aiter
+    elsewhere = by_rule(problem, replace(GFX950, arch="gfx942"))
+    assert (elsewhere.route, elsewhere.form) == (without_aiter, "portable")
+
+
+def test_the_moe_rule_never_takes_aiter():
+    problem = MoeProblem(64, 256, 7168, 257, 9, layout="aiter", rounding=Rounding(ties="away"))
+    assert fp4gemm.resolve(problem, "gfx950", route="aiter_ck").route == "aiter_ck"
+    assert by_rule(problem).route == "two_stage"
+
+
+@pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: f"{layer.op} {layer.n}x{layer.k}")
+def test_powers_of_two_warm_every_m(layer):
+    for m in (*range(1, 300), 511, 513, 1025, 3000, 8191):
+        assert by_rule(replace(layer, m=m)) == by_rule(replace(layer, m=max(16, 1 << (m - 1).bit_length())))
+
+
+@pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: f"{layer.op} {layer.n}x{layer.k}")
+def test_every_route_completes_to_a_config_that_it_accepts(layer):
+    routes = [
+        r for r in GFX950_ROUTES.routes + PORTABLE_ROUTES.routes if r.op == layer.op and r.backend != "aiter"
+    ]
+    forms = itertools.product((1, 17, 64, 128, 700, 8192), ("a4w4", "a16w4"), (torch.bfloat16, torch.float16))
+    for route, (m, precision, dtype) in itertools.product(routes, forms):
+        problem = replace(layer, m=m, precision=precision, dtype=dtype)
+        config = route.configure({}, problem, GFX950)
+        assert route.configure(config, problem, GFX950) == config
+        for candidate in route.candidates(problem, GFX950):
+            assert all(value in route.options[option] for option, value in candidate.items())
+
+
+@pytest.mark.parametrize(
+    "row", [row for row in shipped_rows() if row.arch == "gfx950" and route_of(row).backend == "gfx950"]
+)
+def test_the_portable_form_takes_a_row_and_drops_what_is_amds(row):
+    problem = row_problems(row)[-1]
+    native = fp4gemm.resolve(problem, "gfx950")
+    config = fp4gemm.resolve(problem, "sm_90", route=replace(native, form="portable")).config
+    assert native.config.keys() - config.keys() == {"waves_per_eu", "non_temporal"}
+    assert config.get("splits") == native.config.get("splits")
+    assert max(config["block_m"], config["block_n"]) <= 64 and config["block_k"] == 128
+
+
+@pytest.mark.parametrize(
+    ("problem", "choice", "message"),
+    [
+        (LAYERS[2], Choice("direct", {"block_m": 128, "block_k": 1024}), "LDS"),
+        (LAYERS[2], Choice("two_pass", {"block_m": 256, "block_n": 256, "num_warps": 4}), "would spill"),
+        (LAYERS[2], Choice("two_pass", {"block_m": 16}), "groups of 32 rows"),
+        (LAYERS[5], Choice("two_stage", {"block_m": 64, "busy_block_m": 32}), "less than block_m"),
+        (LAYERS[5], Choice("two_stage", {"busy_block_m": 256, "down_num_warps": 1}), "would spill"),
+        (replace(LAYERS[2], layout="hopper"), Choice("direct", form="portable"), "layout is 'hopper'"),
+        (replace(LAYERS[5], layout="hopper"), Choice("two_stage", form="portable"), "layout is 'hopper'"),
+        (LinearProblem(1, 2**22 + 1, 32), Choice("direct"), "N is 4194305"),
+        (MoeProblem(1, 2**16, 2**15, 1, 1), Choice("two_stage"), "2 GiB for one expert"),
+    ],
+)
+def test_what_a_kernel_cannot_do_is_refused_with_its_cause(problem, choice, message):
+    with pytest.raises(ValueError, match=message):
+        fp4gemm.resolve(problem, "gfx950", route=choice)
