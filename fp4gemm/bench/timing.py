@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-REPEATS = 25
+REPEATS = 32
 # Long enough that a heavy kernel starts at full clocks, as it does between a leaderboard's repeats.
 PAUSE_US = 1500.0
 _CYCLES_PER_US = 2000
@@ -20,6 +20,9 @@ def time_cold(fn: Callable[[], object], repeats: int = REPEATS, *, pause_us: flo
     Before each repeat the GPU idles for at least `pause_us` and then overwrites its cache, while the host
     queues the call. A repeat counts if it was all queued before the GPU reached it. If few were, the pause
     grows; only a call that itself waits for the GPU ends up timed with its host work.
+
+    On an H100 a call's time depends on the number of launches before it, modulo 4. One more launch before
+    every second repeat visits the four cases evenly in each 8 repeats, however many launches `fn` makes.
     """
     if repeats < 1:
         raise ValueError(f"repeats is {repeats}; it must be at least 1")
@@ -28,9 +31,13 @@ def time_cold(fn: Callable[[], object], repeats: int = REPEATS, *, pause_us: flo
     fn()
     pause_us = max(pause_us, min(1.5e6 * (time.perf_counter() - began), 20_000))
     for growth in (1, 4, 16):
-        queued = [_queue_repeat(fn, pause_us * growth) for _ in range(repeats)]
+        queued = []
+        for repeat in range(repeats):
+            if repeat % 2:
+                torch.cuda._sleep(1)
+            queued.append(_queue_repeat(fn, pause_us * growth))
         torch.cuda.synchronize()
-        counted = [repeat for repeat in queued if repeat[2]]
+        counted = [events for events in queued if events[2]]
         if 2 * len(counted) > repeats:
             break
     return statistics.median(start.elapsed_time(end) * 1e3 for start, end, _ in counted or queued)

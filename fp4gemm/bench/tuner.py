@@ -15,7 +15,7 @@ from fp4gemm.routing.table import Row
 from fp4gemm.routing.table_format import sizes_of
 from fp4gemm.target import Target
 
-FIRST_REPEATS, FINAL_REPEATS = 5, 9
+FIRST_REPEATS, FINAL_REPEATS = 8, 16
 FINALISTS, FINAL_PASSES = 5, 3
 # This route sums with bf16 atomics, so it becomes a default only if the user names it.
 OPT_IN_ROUTES = ("aiter_ck",)

@@ -10,6 +10,7 @@ class QueueModel:
     def __init__(self, monkeypatch):
         self.host = self.gpu = 0.0
         self.cold = False
+        self.launches = 0
         model = self
 
         class Event:
@@ -32,6 +33,7 @@ class QueueModel:
         monkeypatch.setattr(timing, "_cache_filler", lambda device: self)
 
     def queue(self, us):
+        self.launches += us > 0
         self.gpu = max(self.gpu, self.host) + us
         return self.gpu
 
@@ -52,6 +54,19 @@ class QueueModel:
 def test_the_cold_kernel_is_timed_without_its_host_work(monkeypatch, host_us):
     model = QueueModel(monkeypatch)
     assert timing.time_cold(lambda: model.launch(host_us), pause_us=100) == pytest.approx(7)
+
+
+@pytest.mark.parametrize("kernels", [1, 2, 3, 4])
+def test_repeats_follow_each_number_of_launches_modulo_4_equally_often(monkeypatch, kernels):
+    model, phases = QueueModel(monkeypatch), []
+
+    def call():
+        phases.append(model.launches % 4)
+        for _ in range(kernels):
+            model.launch(1)
+
+    timing.time_cold(call, 8)
+    assert sorted(phases[-8:]) == [0, 0, 1, 1, 2, 2, 3, 3]
 
 
 def test_a_call_that_waits_for_the_gpu_is_timed_with_its_host_work(monkeypatch):
