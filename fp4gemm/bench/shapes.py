@@ -2,10 +2,12 @@
 
 import csv
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fp4gemm.format.rounding import BLOCK
+from fp4gemm.format.rounding import BLOCK, DEFAULT_ROUNDING
+from fp4gemm.leaderboard.boards import GEMM_BOARD, MOE_BOARD, Board
 from fp4gemm.ops.checks import LARGEST_SIZE
 from fp4gemm.ops.moe import MOST_EXPERTS
 from fp4gemm.problem import PRECISIONS, LinearProblem, MoeProblem, Problem
@@ -15,17 +17,14 @@ from fp4gemm.routing.table_format import SIZE_NAMES, unknown_name
 # GPT-OSS's QKV projection, DeepSeek-R1's second query projection and Llama 3 8B's down projection.
 _SWEPT_LAYERS = ((5120, 2880), (24576, 1536), (4096, 14336))
 _SWEPT_M = (1, 3, 8, 17, 33, 64, 100, 255, 513, 1024, 2049, 8192)
-_MOE_SIZES = ((16, 256, 257), (128, 256, 257), (512, 256, 257), (16, 512, 33), (128, 512, 33), (512, 512, 33))
+
+
+def _benchmarks_of(board: Board) -> list[Problem]:
+    return [replace(problem, layout="plain", rounding=DEFAULT_ROUNDING) for problem in board.benchmarks]
+
 
 SUITES: dict[str, list[Problem]] = {
-    "contest": [
-        LinearProblem(4, 2880, 512),
-        LinearProblem(16, 2112, 7168),
-        LinearProblem(32, 4096, 512),
-        LinearProblem(32, 2880, 512),
-        LinearProblem(64, 7168, 2048),
-        LinearProblem(256, 3072, 1536),
-    ],
+    "contest": _benchmarks_of(GEMM_BOARD),
     "llm": [
         LinearProblem(1, 7168, 16384),
         LinearProblem(16, 28672, 8192),
@@ -33,7 +32,7 @@ SUITES: dict[str, list[Problem]] = {
         LinearProblem(256, 8192, 8192),
         LinearProblem(4096, 8192, 8192),
     ],
-    "moe": [MoeProblem(m, n, 7168, experts, 9) for m, n, experts in (*_MOE_SIZES, (512, 2048, 33))],
+    "moe": _benchmarks_of(MOE_BOARD),
     "sweep": [LinearProblem(m, n, k) for n, k in _SWEPT_LAYERS for m in _SWEPT_M],
     # GPT-OSS 20B's experts.
     "moe-sweep": [MoeProblem(m, 2880, 2880, 32, 4) for m in (1, 3, 17, 64, 255, 1025, 8192)],

@@ -41,6 +41,11 @@ def shared_sizes(first: Row, second: Row) -> Sizes | None:
         return None
     if first.layout and second.layout and first.layout != second.layout:
         return None
+    if any(
+        low > second.sizes[name][1] or high < second.sizes[name][0]
+        for name, (low, high) in first.sizes.items()
+    ):
+        return None
     both = {
         name: (max(low, second.sizes[name][0]), min(high, second.sizes[name][1]))
         for name, (low, high) in first.sizes.items()

@@ -40,9 +40,12 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def with_row(content: bytes, name: str, row: Row) -> bytes:
-    parse_rows(content, name, check=False)
-    root, text, encoding = compose_table(content, name)
-    old = TableReader(root, name).rows
+    # libyaml's marks skip a byte order mark, so they do not index the text.
+    root, text, encoding = compose_table(content, name, yaml.SafeLoader)
+    table = TableReader(root, name)
+    if table.faults:
+        raise TableError(table.faults)
+    old = table.rows
     displaced = [(other, node) for other, node in old if shared_sizes(other, row)]
     expected = [other for other, _ in old if not shared_sizes(other, row)]
 
@@ -68,8 +71,8 @@ def with_row(content: bytes, name: str, row: Row) -> bytes:
     return text.encode(encoding)
 
 
-def _essence(rows: list[Row]) -> list[tuple[str, str, list[str]]]:
-    return sorted((row.arch, row.op, row_lines(row)) for row in rows)
+def _essence(rows: list[Row]) -> list[str]:
+    return sorted(repr(replace(row, origin="")) for row in rows)
 
 
 def _remainders(old: Row, new: Row) -> list[Row]:

@@ -4,8 +4,6 @@ import functools
 import os
 from pathlib import Path
 
-import yaml
-
 from fp4gemm.routing.table import Row
 from fp4gemm.routing.table_checks import row_faults
 from fp4gemm.routing.table_format import TableError, TableReader, compose_table
@@ -35,13 +33,8 @@ def active_rows(overlay: str | None) -> tuple[Row, ...]:
 
 
 def shipped_rows() -> list[Row]:
-    """Every process pays for this, so it uses libyaml and leaves the rows' checks to `routes check`."""
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    name = str(SHIPPED_TABLE)
-    table = TableReader(compose_table(SHIPPED_TABLE.read_bytes(), name, loader)[0], name)
-    if table.faults:
-        raise TableError(table.faults)
-    return [row for row, _ in table.rows]
+    """Every process pays for this, so it leaves the rows' checks to `routes check`."""
+    return read_rows(SHIPPED_TABLE, check=False)
 
 
 def read_rows(path: Path, *, check: bool = True) -> list[Row]:

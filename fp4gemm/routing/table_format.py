@@ -19,6 +19,8 @@ SIZE_NAMES = {"linear": ("m", "n", "k"), "moe": ("m", "n", "k", "experts", "top_
 SOURCES = ("measured", "published", "estimated")
 LARGEST_ROW_SIZE = 2**31 - 1
 _WORDS = {"precision": PRECISIONS, "layout": tuple(LAYOUTS), "source": SOURCES}
+_FAST_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_DEEPEST = 20
 _MEASUREMENT_KEYS = ("us", "gpu", "versions")
 _ARCHITECTURE = re.compile(r"cpu|gfx(908|90a|942|950|1[0-9]{3})|sm_(7[05]|8[0679]|90|1[0-9]{2})")
 _NULL, _BOOL, _MERGE = (f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "merge"))
@@ -55,14 +57,16 @@ def check_architecture(arch: str) -> None:
         raise ValueError(unknown_name("architecture", arch, [*NATIVE_ROUTES, "cpu"]))
 
 
-def compose_table(content: bytes, name: str, loader: Any = yaml.SafeLoader) -> tuple[yaml.Node, str, str]:
+def compose_table(content: bytes, name: str, loader: Any = _FAST_LOADER) -> tuple[yaml.Node, str, str]:
     """A table's YAML nodes, the text that their marks index, and its encoding."""
     try:
         encoding = str(yaml.reader.Reader(content).encoding)
         text = content.decode(encoding)
         # YAML forbids tabs, which editors put in, and no-break spaces, which come with pasting.
         # One space for each moves no mark.
-        root = yaml.compose(re.sub("[\t\xa0]", " ", text), loader)
+        spaced = re.sub("[\t\xa0]", " ", text)
+        _check_depth(spaced)
+        root = yaml.compose(spaced, loader)
     except yaml.MarkedYAMLError as error:
         line, opened = error.problem_mark.line if error.problem_mark else 0, error.context_mark
         cause = f"{error.problem} ({error.context}, from line {opened.line + 1})" if opened else error.problem
@@ -72,11 +76,19 @@ def compose_table(content: bytes, name: str, loader: Any = yaml.SafeLoader) -> t
     except (yaml.reader.ReaderError, UnicodeDecodeError) as error:
         line = content[: error.start if isinstance(error, ValueError) else error.position].count(b"\n")
         raise TableError([f"{name}:{line + 1}: this is not UTF-8 text ({error.reason})"]) from None
-    except RecursionError:
-        raise TableError([f"{name}:1: this is nested far too deeply to be a route table"]) from None
     if root is None:
         raise TableError([f"{name}:1: the file is empty; a table starts with 'version: {VERSION}'"])
     return root, text, encoding
+
+
+def _check_depth(text: str) -> None:
+    """libyaml composes by recursion, with no limit of its own."""
+    depth = 0
+    for event in yaml.parse(text, _FAST_LOADER):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > _DEEPEST:
+            mark: Any = event.start_mark
+            raise yaml.MarkedYAMLError(problem="exceeded a table's nesting depth", problem_mark=mark)
 
 
 class TableReader:

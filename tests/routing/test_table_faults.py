@@ -62,18 +62,19 @@ def test_a_bad_row_is_named_by_file_line_and_cause(table, row, cause):
         (b"version: 1\nsm_90:\nsm_90:\n", "3: repeated key 'sm_90'; it was first given on line 2"),
         (b"version: 1\nsm_90:\n  liner: []\n", "3: unknown op 'liner'; did you mean 'linear'?"),
         (b"version: 1\nsm_90:\n  linear:\n    m: 1\n", "4: linear must be a list of rows"),
-        (b"version: 1\nsm_90:\n  linear: []\n\tmoe: []\n", "4: expected <block end>"),
+        (b"version: 1\nsm_90:\n  linear: []\n\tmoe: []\n", "4: this line is indented with a tab"),
         (b"version: 1\nsm_90:\n  linear:\n    - {m: 1\n    - {m: 2}\n", "5: expected ',' or '}'"),
         (b"version: 1\n# caf\xe9\n", "2: this is not UTF-8 text"),
         (b"version: 1\n---\nversion: 1\n", "2: but found another document"),
-        pytest.param(b"[" * 5000, "1: this is nested far too deeply", id="deep"),
+        pytest.param(b"- " * 500000, "1: nesting depth", id="deep"),
     ],
 )
 def test_a_bad_file_is_named_by_line_and_cause(text, fault):
     with pytest.raises(TableError) as raised:
         parse_rows(text, "t.yaml")
     assert len(raised.value.faults) == 1
-    assert str(raised.value).startswith(f"t.yaml:{fault}")
+    line, cause = fault.split(": ", 1)
+    assert str(raised.value).startswith(f"t.yaml:{line}: ") and cause in str(raised.value)
 
 
 def test_overlaps_name_both_rows_and_every_fault_is_listed(table):
