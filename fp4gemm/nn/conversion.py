@@ -91,8 +91,20 @@ def convert(
         report.converted.append(converted)
         if progress is not None:
             progress(converted, len(layers))
+    if layers:
+        guard_save_pretrained(model)
     model.conversion_report = report  # type: ignore[assignment]
     return model if device is None else model.to(device)
+
+
+def guard_save_pretrained(model: nn.Module) -> None:
+    """transformers would write a checkpoint that it then loads with random weights in every MXFP4 layer."""
+    if hasattr(model, "save_pretrained"):
+        vars(model)["save_pretrained"] = _refuse_save_pretrained
+
+
+def _refuse_save_pretrained(*arguments: object, **options: object) -> None:
+    raise TypeError("save_pretrained cannot write MXFP4 layers; use fp4gemm.nn.save(model, folder)")
 
 
 def _reason_lines(skipped: dict[str, str]) -> list[str]:

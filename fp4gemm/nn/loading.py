@@ -17,6 +17,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from fp4gemm.format.rounding import DEFAULT_ROUNDING, Rounding
+from fp4gemm.nn.conversion import guard_save_pretrained
 from fp4gemm.nn.folders import CONFIG, locate, read_tensors
 from fp4gemm.nn.fused_experts import activation_of, banks_of, is_fused_experts, why_unsupported
 from fp4gemm.nn.modules import MXFP4Experts, MXFP4Linear
@@ -166,6 +167,7 @@ def _build(
     model = _from_tensors(config, tensors, layers, dtype=dtype, attn_implementation=attention)
     for name, layer in layers.items():
         model.set_submodule(name, layer)
+    guard_save_pretrained(model)
     return model.to(device).eval()
 
 

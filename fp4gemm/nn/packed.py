@@ -62,11 +62,11 @@ class PackedModule(torch.nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def keep_bytes(tensor: Tensor) -> Tensor:
-            if tensor.dtype != torch.uint8:
+            if tensor.is_floating_point():
                 return fn(tensor)
             # `.type()` casts even integers, and a memory format would reorder any tensor that is not flat.
             probe = fn(tensor.new_empty(0))
-            if probe.dtype != torch.uint8:
+            if probe.dtype != tensor.dtype:
                 return tensor.to(probe.device)
             return fn(tensor.view(-1)).view(tensor.shape)
 

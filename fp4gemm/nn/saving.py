@@ -61,7 +61,7 @@ def save(
                 tensors.update(stored_tensors(format, name, layers[name], naming))
             else:
                 module._save_to_state_dict(tensors, f"{name}." if name else "", False)
-        model.save_pretrained(staging, state_dict=tensors, max_shard_size=max_shard_size)
+        type(model).save_pretrained(model, staging, state_dict=tensors, max_shard_size=max_shard_size)
         config = json.loads((staging / CONFIG).read_bytes()) | entries
         (staging / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
         if tokenizer is not None:

@@ -1,3 +1,4 @@
+import copy
 import json
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import fp4gemm
 from fp4gemm.nn import MXFP4Experts, MXFP4Linear, convert, folders, load, save
+from fp4gemm.nn.collectives import Collective
 from tests.nn.tiny_models import logits, tiny
 
 GPT_OSS_DENSE = ["self_attn", "lm_head"]
@@ -267,6 +269,13 @@ def test_an_interrupt_at_any_move_leaves_the_earlier_save_whole(model, move, tmp
     assert contents(tmp_path) == before
 
 
+def test_weights_left_out_by_save_pretrained_is_an_error(model, tmp_path):
+    save(model, tmp_path)
+    for each in model, load(tmp_path):
+        with pytest.raises(TypeError, match=r"use fp4gemm\.nn\.save"):
+            each.save_pretrained(tmp_path / "unreadable")
+
+
 def test_what_cannot_be_saved_is_refused_before_writing(model, tmp_path):
     with pytest.raises(ValueError, match="no MXFP4 layer"):
         save(tiny("llama"), tmp_path)
@@ -276,4 +285,8 @@ def test_what_cannot_be_saved_is_refused_before_writing(model, tmp_path):
         save(model, tmp_path, format="gpt-oss")
     with pytest.raises(ValueError, match="format is 'gguf'"):
         save(model, tmp_path, format="gguf")
+    sharded = copy.deepcopy(model)
+    sharded.get_submodule(QUERY).collective = Collective(mesh=None)
+    with pytest.raises(ValueError, match=f"{QUERY} is sharded"):
+        save(sharded, tmp_path)
     assert not contents(tmp_path)
