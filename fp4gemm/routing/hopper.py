@@ -14,6 +14,7 @@ from fp4gemm.routing.hopper_search import (
     direct_candidates,
     direct_variations,
     split_k_candidates,
+    split_k_variations,
     two_pass_candidates,
     two_pass_variations,
     two_stage_candidates,
@@ -26,7 +27,7 @@ LONGEST_STAGED_ROW = 1 << 17  # a block holds a whole token in registers
 _FLAG = (False, True)
 _WGMMA_WIDTHS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160)
 _BLOCK_N = (64, 128, 192, 256)
-_BLOCK_OPTIONS = {"block_n": _BLOCK_N, "steps": range(1, 9), "ahead": _FLAG, "resident": range(1, 5)}
+_BLOCK_OPTIONS = {"block_n": _BLOCK_N, "steps": range(1, 9), "resident": range(1, 5)}
 
 _DIRECT_OPTIONS = {
     "block_m": (8, 16, 32),
@@ -35,23 +36,31 @@ _DIRECT_OPTIONS = {
     "steps": range(1, 9),
     "evict": _FLAG,
 }
-_TWO_PASS_OPTIONS = {
-    "block_m": (*_WGMMA_WIDTHS, 192, 224, 256),
+_DENSE_WGMMA_OPTIONS = {
     **_BLOCK_OPTIONS,
+    "ahead": _FLAG,
     "stages": range(1, MOST_STAGES + 1),
-    "batch": (1, 2),
     "groups_k": range(1, 5),
     "splits": range(1, 9),
-    "multicast": (1, 2),
+    "pace": range(10_001),
     "fp8": _FLAG,
     "evict": _FLAG,
+}
+_SPLIT_K_OPTIONS = {"block_m": (1, 2, 4, 8, 16, 32, 48, 64), **_DENSE_WGMMA_OPTIONS}
+_TWO_PASS_OPTIONS = {
+    "block_m": (*_WGMMA_WIDTHS, 192, 224, 256),
+    **_DENSE_WGMMA_OPTIONS,
+    "batch": (1, 2),
     "staging_threads": (128, 256, 512, 1024),
     "share_sm": _FLAG,
 }
 _TWO_STAGE_OPTIONS = {
     "block_m": _WGMMA_WIDTHS,
     **{f"{stage}_{name}": values for stage in ("up", "down") for name, values in _BLOCK_OPTIONS.items()},
-    "turns": range(1, 9),
+    "up_groups_k": range(1, 5),
+    "down_teams": range(1, 5),
+    "down_turns": range(1, 9),
+    "sort_threads": (256, 512, 1024),
     "fp8": _FLAG,
     "evict": _FLAG,
 }
@@ -79,7 +88,11 @@ def _rejects_direct(config: Config, problem: LinearProblem, target: Target) -> s
 
 
 def _rejects_two_pass(config: Config, problem: LinearProblem, target: Target) -> str | None:
-    return dense_pipeline(problem, config).fault()
+    return dense_pipeline(problem, config, "gemm").fault()
+
+
+def _rejects_split_k(config: Config, problem: LinearProblem, target: Target) -> str | None:
+    return dense_pipeline(problem, config, "fused").fault()
 
 
 def _rejects_two_stage(config: Config, problem: MoeProblem, target: Target) -> str | None:
@@ -106,12 +119,12 @@ HOPPER_ROUTES = RouteSet(
             "linear",
             "split_k",
             "hopper",
-            {**_DIRECT_OPTIONS, "splits": range(2, 9)},
-            _declines_layout,
+            _SPLIT_K_OPTIONS,
+            _declines_staging,
             complete_split_k,
-            _rejects_direct,
+            _rejects_split_k,
             split_k_candidates,
-            direct_variations,
+            split_k_variations,
         ),
         Route(
             "linear",

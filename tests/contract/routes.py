@@ -44,7 +44,7 @@ class Runner:
 
     def uses_fp8(self, precision):
         on_hopper = (self.arch, self.form, precision) == ("sm_90", "native", "a4w4")
-        return on_hopper and self.name in ("two_pass", "two_stage")
+        return on_hopper and self.name in ("split_k", "two_pass", "two_stage")
 
     def fit(self, n, k):
         """The nearest N and K that the route takes. tests/aiter asserts that hip_asm declines the rest."""

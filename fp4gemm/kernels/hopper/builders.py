@@ -5,8 +5,10 @@ from typing import Any
 
 from fp4gemm.kernels.hopper.dense import (
     build_hopper_direct,
+    build_hopper_split_k,
     build_hopper_two_pass,
     direct_specs,
+    split_k_specs,
     two_pass_specs,
 )
 from fp4gemm.kernels.hopper.moe import build_hopper_two_stage, two_stage_specs
@@ -15,13 +17,13 @@ from fp4gemm.problem import Problem
 
 HOPPER_BUILDERS: dict[tuple[str, str], Callable[..., Any]] = {
     ("linear", "direct"): build_hopper_direct,
-    ("linear", "split_k"): build_hopper_direct,
+    ("linear", "split_k"): build_hopper_split_k,
     ("linear", "two_pass"): build_hopper_two_pass,
     ("moe", "two_stage"): build_hopper_two_stage,
 }
 HOPPER_SPECS: dict[str, Callable[..., tuple[KernelSpec, ...]]] = {
     "direct": direct_specs,
-    "split_k": direct_specs,
+    "split_k": split_k_specs,
     "two_pass": two_pass_specs,
     "two_stage": two_stage_specs,
 }

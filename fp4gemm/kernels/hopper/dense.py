@@ -1,4 +1,4 @@
-"""Launchers of the dense kernels: `direct` and `split_k`, and `two_pass`."""
+"""Launchers of the dense kernels: `direct`, `split_k` and `two_pass`."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 
 from fp4gemm.format.layouts import ceil_div, round_up
 from fp4gemm.format.tensor import MXFP4Tensor
+from fp4gemm.kernels.hopper.geometry import Pipeline
 from fp4gemm.kernels.hopper.pipelines import dense_pipeline, direct_shared_bytes
 from fp4gemm.kernels.hopper.runtime import KernelSpec, Launch, config_header
 from fp4gemm.kernels.hopper.shared_specs import (
@@ -20,7 +21,7 @@ from fp4gemm.target import Target
 
 
 def direct_specs(problem: LinearProblem, **config: Any) -> tuple[KernelSpec]:
-    warps_n, splits = config["block_n"] // 16, config.get("splits", 1)
+    warps_n = config["block_n"] // 16
     constants = {
         **rounding_constants(problem),
         "N": problem.n,
@@ -30,45 +31,58 @@ def direct_specs(problem: LinearProblem, **config: Any) -> tuple[KernelSpec]:
         "WARPS_N": warps_n,
         "WARPS_K": config["warps_k"],
         "ROUND_STEPS": config["steps"],
-        "SPLITS": splits,
+        "SPLITS": 1,
         "EVICT": config["evict"],
     }
     threads = 32 * warps_n * config["warps_k"]
-    return (KernelSpec("direct", config_header(constants, splits), threads, direct_shared_bytes(config)),)
+    return (KernelSpec("direct", config_header(constants), threads, direct_shared_bytes(config)),)
+
+
+def split_k_specs(problem: LinearProblem, **config: Any) -> tuple[KernelSpec]:
+    return (_gemm_spec("split_k", problem, dense_pipeline(problem, config, "fused"), config["evict"]),)
+
+
+def _gemm_spec(name: str, problem: LinearProblem, pipeline: Pipeline, evict: bool) -> KernelSpec:
+    return pipeline_spec(
+        name, problem, pipeline, pipeline.splits, N=problem.n, BIAS=problem.bias, EVICT=evict
+    )
 
 
 def build_hopper_direct(problem: LinearProblem, target: Target, **config: Any) -> LinearLauncher:
+    return _one_launch(*direct_specs(problem, **config), problem, config)
+
+
+def build_hopper_split_k(problem: LinearProblem, target: Target, **config: Any) -> LinearLauncher:
+    return _one_launch(*split_k_specs(problem, **config), problem, config)
+
+
+def _one_launch(spec: KernelSpec, problem: LinearProblem, config: dict[str, Any]) -> LinearLauncher:
     m = problem.m
     tiles = ceil_div(m, config["block_m"]) * ceil_div(problem.n, config["block_n"])
-    direct = Launch(*direct_specs(problem, **config), tiles * config.get("splits", 1))
+    kernel = Launch(spec, tiles * config.get("splits", 1))
 
     def launch(x: torch.Tensor, w: MXFP4Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
         bias_address = 0 if bias is None else bias.data_ptr()
-        direct(w.data.data_ptr(), w.scales.data_ptr(), x.data_ptr(), bias_address, out.data_ptr(), m)
+        kernel(w.data.data_ptr(), w.scales.data_ptr(), x.data_ptr(), bias_address, out.data_ptr(), m)
 
     return launch
 
 
 def two_pass_specs(problem: LinearProblem, **config: Any) -> tuple[KernelSpec, KernelSpec]:
-    pipeline = dense_pipeline(problem, config)
+    pipeline = dense_pipeline(problem, config, "gemm")
     threads = staging_threads(problem.k, config["staging_threads"])
     staging = config_header({**staging_constants(problem, pipeline), "THREADS": threads})
-    cluster = pipeline.splits * pipeline.multicast
-    return (
-        KernelSpec("stage", staging, threads, shares_sm=config["share_sm"]),
-        pipeline_spec(
-            "gemm", problem, pipeline, cluster, N=problem.n, BIAS=problem.bias, EVICT=config["evict"]
-        ),
-    )
+    stage = KernelSpec("stage", staging, threads, shares_sm=config["share_sm"])
+    return stage, _gemm_spec("gemm", problem, pipeline, config["evict"])
 
 
 def build_hopper_two_pass(problem: LinearProblem, target: Target, **config: Any) -> LinearLauncher:
-    pipeline, m = dense_pipeline(problem, config), problem.m
-    clusters = ceil_div(m, pipeline.block_m) * ceil_div(problem.n, pipeline.block_n * pipeline.multicast)
+    pipeline, m = dense_pipeline(problem, config, "gemm"), problem.m
+    clusters = ceil_div(m, pipeline.block_m) * ceil_div(problem.n, pipeline.block_n)
     if not pipeline.is_split:
-        clusters = min(clusters, target.compute_units * pipeline.resident // pipeline.multicast)
+        clusters = min(clusters, target.compute_units * pipeline.resident)
     stage_spec, gemm_spec = two_pass_specs(problem, **config)
-    stage, gemm = Launch(stage_spec, m), Launch(gemm_spec, clusters * pipeline.splits * pipeline.multicast)
+    stage, gemm = Launch(stage_spec, m), Launch(gemm_spec, clusters * pipeline.splits)
     rows, scratch = round_up(m, pipeline.block_m), Scratch()
     panels, factors, lifts = scratch.reserve_staged(rows, pipeline)
 

@@ -33,14 +33,20 @@ class Pipeline:
     block_m: int
     block_n: int
     steps: int
-    ahead: bool
+    ahead: bool = False
     resident: int = 1
     stages: int = 0
     groups_k: int = 1
     batch: int = 1
     splits: int = 1
-    multicast: int = 1
-    gather: bool = False
+
+    role: str = "gemm"  # or "fused" for split_k, or "up" or "down" in a MoE layer
+    pace: int = 0
+    teams: int = 1
+
+    @property
+    def gather(self) -> bool:
+        return self.role == "up"
 
     @property
     def groups_n(self) -> int:
@@ -48,7 +54,7 @@ class Pipeline:
 
     @property
     def groups(self) -> int:
-        return self.groups_n * self.groups_k
+        return self.groups_n * self.groups_k * self.teams
 
     @property
     def tile_stages(self) -> int:
@@ -59,55 +65,93 @@ class Pipeline:
         return self.splits * self.groups_k > 1
 
     @property
-    def stage_bytes(self) -> int:
-        step_bytes = self.block_m * STEP * (1 if self.fp8 else 2) + 2 * self.groups_n * PIECE_BYTES
-        return self.steps * self.groups_k * step_bytes + 16
+    def fused(self) -> bool:
+        return self.role == "fused"
+
+    @property
+    def width(self) -> int:
+        """Of the wgmma, which takes at least eight tokens."""
+        return max(self.block_m, 8)
+
+    @property
+    def staged_steps(self) -> int:
+        return self.tile_stages * self.steps * self.groups_k if self.fused else ceil_div(self.k, STEP)
+
+    @property
+    def warp_runs(self) -> int:
+        """The 16-byte loads of x that each thread of a fused block holds."""
+        return ceil_div(self.block_m * ceil_div(self.staged_steps, 2), 4 * self.groups) if self.fused else 0
+
+    @property
+    def ring_bytes(self) -> int:
+        tokens = (
+            (self.tile_stages if self.fused else self.stages) * self.width * STEP * (1 if self.fp8 else 2)
+        )
+        weights = self.stages * 2 * self.groups_n * PIECE_BYTES
+        return self.steps * self.groups_k * (tokens + weights) + 16 * self.stages
 
     @property
     def epilogue_bytes(self) -> int:
         if self.gather:
-            return self.groups_n * EXCHANGE_BYTES
-        return inbox_bytes(self.block_m // 8 * self.block_n // 16, self.groups_k, self.splits)
+            return self.groups * EXCHANGE_BYTES
+        if self.role == "down":
+            notes = 12 * self.block_m + 2 * self.block_n + 16
+            return (ceil_div(self.stages, self.tile_stages) + self.teams) * notes + 32 * self.groups
+        notes = self.width * (12 + 4 * self.staged_steps) if self.fused else 0
+        return inbox_bytes(self.width // 8 * self.block_n // 16, self.groups_k, self.splits) + notes
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * self.stage_bytes + self.epilogue_bytes
+        return self.ring_bytes + self.epilogue_bytes
 
     @property
     def fewest_stages(self) -> int:
         """With fewer, the multiplying warps would wait for a slot that they hold themselves."""
+        if self.teams > 1:
+            return self.teams * self.tile_stages
         return min(self.batch * (1 + self.ahead), self.tile_stages)
 
     def with_deepest_ring(self) -> "Pipeline":
-        fitting = (shared_limit(self.resident) - self.epilogue_bytes) // self.stage_bytes
-        useful = min(self.tile_stages, MOST_STAGES) if self.is_split else MOST_STAGES
-        return replace(self, stages=max(min(fitting, useful), self.fewest_stages))
+        one_tile = self.fused or (self.is_split and not self.gather)
+        useful = min(self.tile_stages, MOST_STAGES) if one_tile else MOST_STAGES
+        rings = (replace(self, stages=stages) for stages in range(useful, self.fewest_stages, -1))
+        fitting = (ring for ring in rings if ring.shared_bytes <= shared_limit(self.resident))
+        return next(fitting, replace(self, stages=self.fewest_stages))
 
     @property
     def registers_needed(self) -> int:
         fp8_sums = self.block_m // (4 if self.block_m > WIDEST_WGMMA else 2) if self.fp8 else 0
         fragments = self.steps * self.batch * (1 + self.ahead) * (16 if self.fp8 else 32)
-        return self.block_m // 2 + fp8_sums + fragments + 16
+        return max(self.block_m // 2 + fp8_sums + fragments, 6 * self.warp_runs) + 16
 
     @property
     def _even_registers(self) -> int:
-        warps = (4 * self.groups + 2 + self.gather) * self.resident
+        warps = (4 * self.groups + (4 if self.gather else 2)) * self.resident
         return min(REGISTERS_PER_LANE // ceil_div(warps, 4) // 8 * 8, 255)
 
     @property
     def loader_registers(self) -> int:
-        return 56 if self.gather else 24 if self.block_m > WIDEST_WGMMA else 40
+        return 56 if self.gather else 24 if self.block_m > WIDEST_WGMMA else 32 if self.groups == 4 else 40
 
     @property
     def multiplier_registers(self) -> int:
         """What the multiplying warps take from the loading ones, or 0 if an even share will do."""
         at_launch = REGISTERS_PER_LANE // ((self.groups + 1) * self.resident) // 8 * 8
         taken = min(((self.groups + 1) * at_launch - self.loader_registers) // self.groups // 8 * 8, 240)
-        return taken if self.registers_needed + 36 > self._even_registers < taken else 0
+        return taken if not self.fused and self.registers_needed + 36 > self._even_registers < taken else 0
 
     @property
     def threads(self) -> int:
-        return 128 * self.groups + (128 if self.multiplier_registers else 96 if self.gather else 64)
+        return 128 * self.groups + (
+            128 if self.multiplier_registers or self.gather else 32 if self.fused else 64
+        )
+
+    @property
+    def is_cramped(self) -> bool:
+        """It fits, but has too few stages to load while it multiplies, or so few registers that it spills."""
+        tight = self.registers_needed + 12 > (self.multiplier_registers or self._even_registers) < 240
+        one_tile_loaded = self.role in ("gemm", "fused") and self.stages >= self.tile_stages
+        return tight or not (one_tile_loaded or self.stages >= (2 if self.width > 64 else 3))
 
     def fault(self) -> str | None:
         """Why no kernel can have this shape, or None."""
@@ -116,6 +160,8 @@ class Pipeline:
             return f"it has {self.groups} multiplying warpgroups, and the most is 4"
         if self.fp8 and self.steps * self.batch > MOST_FP8_STEPS:
             return f"steps x batch is {self.steps * self.batch}, and FP8 sums stay accurate up to {MOST_FP8_STEPS}"
+        if self.ahead and self.tile_stages == self.batch:
+            return "ahead needs a second batch to decode, and K has only one"
         if self.registers_needed > registers:
             return f"it needs about {self.registers_needed} registers a thread, and has {registers}"
         if self.stages < self.fewest_stages:
@@ -124,6 +170,4 @@ class Pipeline:
             return (
                 f"it needs {self.shared_bytes} bytes of shared memory, and has {shared_limit(self.resident)}"
             )
-        if self.multicast > 1 and (self.is_split or self.block_m % 16):
-            return "multicast needs K whole and block_m a multiple of 16"
         return None

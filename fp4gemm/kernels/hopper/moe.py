@@ -11,10 +11,8 @@ from fp4gemm.kernels.hopper.shared_specs import Scratch, pipeline_spec, staging_
 from fp4gemm.problem import MoeLauncher, MoeOperands, MoeProblem
 from fp4gemm.target import Target
 
-SORT_THREADS = 512
-SORTED_EXPERTS_PER_BLOCK = SORT_THREADS // 32
 WARP_STAGED_K = 2048  # one warp stages a row up to this length
-STAGE_BLOCKS_PER_SM = 2
+STAGE_BLOCKS_PER_SM = 4
 
 
 def _row_threads(k: int) -> int:
@@ -26,7 +24,7 @@ def two_stage_specs(
 ) -> tuple[KernelSpec, KernelSpec, KernelSpec, KernelSpec]:
     up, down = moe_pipelines(problem, config)
     sorting = {
-        "THREADS": SORT_THREADS,
+        "THREADS": config["sort_threads"],
         "BLOCK_M": up.block_m,
         "EXPERTS": problem.experts,
         "TOP_K": problem.top_k,
@@ -35,7 +33,7 @@ def two_stage_specs(
         "EXPERT_MAP": problem.expert_map,
     }
     # In steps of 1,024 tokens, so that few sizes of the kernel are loaded.
-    bitmap_bytes = SORTED_EXPERTS_PER_BLOCK * round_up(problem.m, 1024) // 4
+    bitmap_bytes = config["sort_threads"] // 32 * round_up(problem.m, 1024) // 4
     sort_config = config_header({**staging_constants(problem, up), **sorting})
     activation = {
         "ALPHA": float(problem.activation.alpha),
@@ -48,9 +46,15 @@ def two_stage_specs(
     stage_config = config_header(
         {**staging_constants(problem, down), "THREADS": threads, "ROW_THREADS": row_threads}
     )
-    evict, turns = config["evict"], config["turns"]
+    evict, turns = config["evict"], config["down_turns"]
     return (
-        KernelSpec("moe_sort", sort_config, SORT_THREADS, 4 * problem.experts + bitmap_bytes, shares_sm=True),
+        KernelSpec(
+            "moe_sort",
+            sort_config,
+            config["sort_threads"],
+            4 * problem.experts + bitmap_bytes,
+            shares_sm=True,
+        ),
         pipeline_spec(
             "moe_gate_up",
             problem,
@@ -70,7 +74,7 @@ def two_stage_specs(
 
 def build_hopper_two_stage(problem: MoeProblem, target: Target, **config: Any) -> MoeLauncher:
     up, down = moe_pipelines(problem, config)
-    m, inter, hidden, turns = problem.m, problem.n, problem.k, config["turns"]
+    m, inter, hidden, turns = problem.m, problem.n, problem.k, config["down_turns"]
     slots = m * problem.top_k
     active_experts = min(problem.experts, slots)
     token_rows, rows = round_up(m, 8), round_up(slots + 7 * active_experts, 8)
@@ -78,10 +82,8 @@ def build_hopper_two_stage(problem: MoeProblem, target: Target, **config: Any) -
 
     sort_spec, gate_up_spec, stage_spec, down_spec = two_stage_specs(problem, **config)
     rows_at_once = stage_spec.threads // _row_threads(inter)
-    sort = Launch(sort_spec, ceil_div(problem.experts, SORTED_EXPERTS_PER_BLOCK) + m)
-    gate_up = Launch(
-        gate_up_spec, min(tiles * ceil_div(2 * inter, up.block_n), target.compute_units * up.resident)
-    )
+    sort = Launch(sort_spec, ceil_div(problem.experts, sort_spec.threads // 32) + m)
+    gate_up = Launch(gate_up_spec, target.compute_units * up.resident)
     stage = Launch(stage_spec, min(ceil_div(rows, rows_at_once), target.compute_units * STAGE_BLOCKS_PER_SM))
     down_and_sum = Launch(down_spec, ceil_div(hidden, down.block_n) * turns)
 

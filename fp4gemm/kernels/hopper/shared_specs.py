@@ -27,21 +27,30 @@ def staging_constants(problem: Problem, pipeline: Pipeline) -> dict[str, Any]:
     """For a kernel that stages tokens for that pipeline. It reads no weights, so N is of no account."""
     wide_operand = torch.bfloat16 if problem.precision == "a4w4" else problem.dtype
     operand = torch.float8_e5m2 if pipeline.fp8 else wide_operand
-    return {**rounding_constants(problem), "OPERAND": operand, "N": 1, "K": pipeline.k}
+    return {
+        **rounding_constants(problem),
+        "OPERAND": operand,
+        "N": 1,
+        "K": pipeline.k,
+        "STAGED_STEPS": pipeline.staged_steps,
+    }
 
 
 def pipeline_spec(
     name: str, problem: Problem, pipeline: Pipeline, cluster: int, **constants: Any
 ) -> KernelSpec:
     shape = {
-        "BLOCK_M": pipeline.block_m,
+        "BLOCK_M": pipeline.width,
+        "TILE_TOKENS": pipeline.block_m,
+        "FUSED": pipeline.fused,
+        "PACE": pipeline.pace,
         "GROUPS_N": pipeline.groups_n,
         "GROUPS_K": pipeline.groups_k,
         "GROUP_STEPS": pipeline.steps,
+        "TEAMS": pipeline.teams,
         "BATCH": pipeline.batch,
         "STAGES": pipeline.stages,
         "SPLITS": pipeline.splits,
-        "MULTICAST": pipeline.multicast,
         "AHEAD": pipeline.ahead,
         "GATHER": pipeline.gather,
         "THREADS": pipeline.threads,
@@ -50,7 +59,7 @@ def pipeline_spec(
         "MULTIPLIER_REGISTERS": pipeline.multiplier_registers,
     }
     config = config_header({**staging_constants(problem, pipeline), **shape, **constants}, cluster)
-    return KernelSpec(name, config, pipeline.threads, pipeline.shared_bytes, starts_early=True)
+    return KernelSpec(name, config, pipeline.threads, pipeline.shared_bytes, starts_early=not pipeline.fused)
 
 
 def staging_threads(k: int, most: int) -> int:

@@ -1,14 +1,14 @@
-// The `direct` and `split_k` routes: one launch that quantises x as it goes, on the bf16 tensor cores.
+// The `direct` route: one launch that quantises x as it goes, on the bf16 tensor cores.
 //
-// A block computes BLOCK_M tokens x 16 * WARPS_N columns. K is divided among the SPLITS blocks of a cluster
-// and WARPS_K teams of warps in each. In a round, a team issues all its loads for ROUND_STEPS steps of 128,
+// A block computes BLOCK_M tokens x 16 * WARPS_N columns. K is divided among its WARPS_K teams of warps.
+// In a round, a team issues all its loads for ROUND_STEPS steps of 128,
 // rounds that slice of x together, passes it through shared memory, and multiplies.
 #include "output.cuh"
 #include "weights.cuh"
 
 constexpr int WARPS = WARPS_N * WARPS_K, TOKEN_GROUPS = BLOCK_M / 8;
 constexpr int COLUMN_TILES = ceil_div(N, 16 * WARPS_N);
-constexpr int STEPS_AT_ONCE = SPLITS * WARPS_K * ROUND_STEPS, ROUNDS = ceil_div(STEPS, STEPS_AT_ONCE);
+constexpr int STEPS_AT_ONCE = WARPS_K * ROUND_STEPS, ROUNDS = ceil_div(STEPS, STEPS_AT_ONCE);
 constexpr bool RAGGED_K = K % (STEPS_AT_ONCE * STEP) != 0;
 // A warp's load of x is one step of two tokens. These are whole cache lines, which L2 serves fastest.
 constexpr int TEAM_LOADS = ROUND_STEPS * BLOCK_M / 2, LOADS = ceil_div(TEAM_LOADS, WARPS_N);
@@ -29,21 +29,20 @@ DEVICE int slice_index(int step_and_group, int word, int reader) {
   return (step_and_group * 4 + word) * 32 + (reader ^ 2 * word);
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) CLUSTER direct(const Arguments args) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS) direct(const Arguments args) {
   extern __shared__ Octet slices[];
   const int lane = lane_id(), warp = threadIdx.x / 32, column_warp = warp % WARPS_N, team = warp / WARPS_N;
-  const u32 tile = blockIdx.x / SPLITS;
+  const u32 tile = blockIdx.x;
   const int tokens = args.tokens, first_token = tile / COLUMN_TILES * BLOCK_M;
   const int first_column = tile % COLUMN_TILES * 16 * WARPS_N, column = first_column + 16 * column_warp;
   const int strip = min(column / STRIP_ROWS, STRIPS - 1), half = column / 16 % 2;
-  const int part = Sum::rank() * WARPS_K + team;
   Octet* slice = slices + team * TEAM_LOADS * 32;
   const Sum sum{(float4*)(slices + WARPS_K * TEAM_LOADS * 32)};
 
   Octet x[LOADS];
   WeightStep w[ROUND_STEPS];
   auto load_round = [&](int round) {
-    const int first_step = round * STEPS_AT_ONCE + part * ROUND_STEPS;
+    const int first_step = round * STEPS_AT_ONCE + team * ROUND_STEPS;
     UNROLL for (int i = 0; i < LOADS; i++) {
       const int load = min(i * WARPS_N + column_warp, TEAM_LOADS - 1);
       const int token = min(first_token + load % (BLOCK_M / 2) * 2 + lane / 16, tokens - 1);
@@ -61,7 +60,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) CLUSTER direct(const Ar
   load_round(0);
   const RowInfo rows = args.weights.row_info(strip, half);
   const BiasPair<BIAS> bias(args.bias, 0, column + lane / 4 * 2, N);
-  sum.open();
   __syncwarp();
 
   float4 results[TOKEN_GROUPS] = {};
@@ -88,9 +86,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) CLUSTER direct(const Ar
     if (round + 1 < ROUNDS) sync_team();
   }
 
-  sum.wait_until_open();
   UNROLL for (int group = 0; group < TOKEN_GROUPS; group++) {
-    const float4 f = part == 0 ? bias.added_to(results[group]) : results[group];
+    const float4 f = team == 0 ? bias.added_to(results[group]) : results[group];
     if (Sum::PARTS == 1) {
       store_fragment(args.y, tokens, first_token + 8 * group, column, f);
     } else {

@@ -14,6 +14,7 @@ constexpr int STEP_MMAS = 4 * PANELS_PER_STEP;
 struct Batch {
   u32 fragments[BATCH_STEPS][STEP_MMAS][4];
   int slots[BATCH];
+  int token_slots[BATCH];
 };
 
 // Decodes a lane's block of one row into that row's half of each fragment.
@@ -41,23 +42,28 @@ struct KLoop {
 
   Ring& ring;
   float* sums;
-  int warp;
-  int step;  // the first step of the stage that is decoded next
+  u32 warp;
+  int first_step;
+  int stage = 0;  // the one that is decoded next
 
   DEVICE int group_first_step() const { return GROUPS_K > 1 ? warp / 4 / GROUPS_N * GROUP_STEPS : 0; }
 
   DEVICE void decode(Batch& batch, int index) {
-    if (index % GROUP_STEPS == 0) batch.slots[index / GROUP_STEPS] = ring.next_filled();
+    if (index % GROUP_STEPS == 0) {
+      batch.slots[index / GROUP_STEPS] = ring.next_filled();
+      batch.token_slots[index / GROUP_STEPS] = FUSED ? stage : batch.slots[index / GROUP_STEPS];
+    }
     const int in_stage = group_first_step() + index % GROUP_STEPS, half = warp % 2;
-    const u8* piece = Ring::weights(batch.slots[index / GROUP_STEPS]) +
-                      warp / 2 % (2 * GROUPS_N) * STRIP_STAGE_BYTES + in_stage * PIECE_BYTES;
+    const u32 strip =
+        ring.weights(batch.slots[index / GROUP_STEPS]) + warp / 2 % (2 * GROUPS_N) * STRIP_STAGE_BYTES;
+    const u8* piece = shared_pointer<u8>(strip + in_stage * PIECE_BYTES);
     UNROLL for (int row = 0; row < 2; row++) {
-      const bool past_k = RAGGED_STEPS && step + in_stage >= STEPS;
+      const bool past_k = RAGGED_STEPS && first_step + stage * STAGE_STEPS + in_stage >= STEPS;
       const Octet codes = past_k ? Octet{} : *(const Octet*)(piece + codes_offset(half, row));
       decode_row(batch.fragments[index], row, codes, piece[exponents_offset(half) + row]);
     }
     UNROLL for (int i = 0; i < 4 * STEP_MMAS; i++) pin(batch.fragments[index][i / 4][i % 4]);
-    if (index % GROUP_STEPS == GROUP_STEPS - 1) step += STAGE_STEPS;
+    if (index % GROUP_STEPS == GROUP_STEPS - 1) stage++;
   }
 
   DEVICE void decode_all(Batch& batch) {
@@ -67,7 +73,7 @@ struct KLoop {
   DEVICE void issue(float* into, const Batch& batch, int index, int slice) {
     const int in_stage = group_first_step() + index % GROUP_STEPS;
     const u32 panel =
-        Ring::tokens(batch.slots[index / GROUP_STEPS]) + in_stage * PANELS_PER_STEP * PANEL_BYTES;
+        ring.tokens(batch.token_slots[index / GROUP_STEPS]) + in_stage * PANELS_PER_STEP * PANEL_BYTES;
     const u64 tokens = panel_descriptor(panel + slice * SLICE * 128);
     UNROLL for (int i = 0; i < STEP_MMAS; i++) {
       wgmma<SLICE>(into, batch.fragments[index][i], tokens + i / 4 * (PANEL_BYTES / 16) + i % 4 * 2,
@@ -91,7 +97,7 @@ struct KLoop {
       wgmma_wait();
       UNROLL for (int i = 0; i < (FP8 ? SLICE : WIDTH) / 2; i++) pin(FP8 ? fp8_sums[i] : sums[i]);
       if (last) {
-        UNROLL for (int slot : batch.slots) Ring::release(slot);
+        UNROLL for (int slot : batch.slots) ring.release(slot);
       }
       if (FP8) {
         UNROLL for (int i = 0; i < SLICE / 2; i++) slice_sums[i] += fp8_sums[i];
@@ -113,7 +119,11 @@ struct KLoop {
       if (BATCHES % 2 == 0) multiply(even, &odd);
       multiply(BATCHES % 2 == 0 ? odd : even, nullptr);
     } else {
-      ROLLED for (int i = 0; i < BATCHES; i++) multiply(even, nullptr);
+      // Without a loop round a lone batch, ptxas runs its wgmmas one at a time. It cannot know that z is 1.
+      const int batches = BATCHES > 1 ? BATCHES : gridDim.z;
+      int done = 0;
+      ROLLED do multiply(even, nullptr);
+      while (++done < batches);
     }
   }
 };

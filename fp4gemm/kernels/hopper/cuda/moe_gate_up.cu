@@ -31,10 +31,17 @@ DEVICE float swiglu(float gate, float up) {
   return gate * __frcp_rn(__fadd_rn(1, expf(-ALPHA * gate))) * __fadd_rn(up, UP_OFFSET);
 }
 
-DEVICE Octet activate(const float* gate, const float* up) {
+// Four values of an exchange, summed over the groups that divide K.
+DEVICE float4 summed(const Exchange* parts, int token, int column) {
+  float4 sum = *(const float4*)&parts[0][token][column];
+  UNROLL for (int part = 1; part < GROUPS_K; part++) sum = sum + *(const float4*)&parts[part][token][column];
+  return sum;
+}
+
+DEVICE Octet activate(const Exchange* parts, int token, int column) {
   Octet x;
   UNROLL for (int i = 0; i < 2; i++) {
-    const float4 g = ((const float4*)gate)[i], u = ((const float4*)up)[i];
+    const float4 g = summed(parts, token, column + 4 * i), u = summed(parts, token, 32 + column + 4 * i);
     x.pair[2 * i] = pack_pair<DTYPE>(swiglu(g.x, u.x), swiglu(g.y, u.y));
     x.pair[2 * i + 1] = pack_pair<DTYPE>(swiglu(g.z, u.z), swiglu(g.w, u.w));
   }
@@ -42,56 +49,55 @@ DEVICE Octet activate(const float* gate, const float* up) {
 }
 
 DEVICE void compute_job(const Arguments& args, Ring& ring, int warp, ExpertTile job, int column_tile) {
-  const int group = GROUPS_N > 1 ? warp / 4 : 0, block = column_tile * GROUPS_N + group, lane = lane_id();
-  const i64 strip = strip_of(job.expert, column_tile, warp / 2);
+  const int group = u32(warp) / 4 % GROUPS_N, part = GROUPS_K > 1 ? warp / 4 / GROUPS_N : 0;
+  const int block = column_tile * GROUPS_N + group, lane = lane_id();
+  const i64 strip = strip_of(job.expert, column_tile, warp / 2 % (2 * GROUPS_N));
   const BiasPair<BIAS> bias(args.bias, strip * STRIP_ROWS, warp % 2 * 16 + lane / 4 * 2, STRIP_ROWS);
-  WarpTile tile(args.weights, args.staged, strip, warp, job.count,
-                [&](int token) { return args.schedule.row_tokens[job.first_row + token]; });
+  auto row_of = [&](int token) { return args.schedule.row_tokens[job.first_row + token]; };
+  WarpTile tile{args.weights, args.staged, strip, args.weights.row_info(strip, warp % 2),
+                warp,         job.count,   row_of};
+  const LaneFactors factors(args.staged, job.count, row_of);
   tile.multiply_narrowest(ring);
-  tile.template to_true_values<true>(true);
+  tile.to_true_values(factors, job.count, part == 0);
 
-  Exchange& exchange = ((Exchange*)(shared_memory + RING_BYTES))[group];
+  Exchange* parts = (Exchange*)(shared_memory + RING_BYTES) + group * GROUPS_K;
   UNROLL for (int first = 0; first < BLOCK_M; first += 32) {
     if (first >= job.count) break;
     UNROLL for (int i = 0; i < 4 && first / 8 + i < FRAGMENTS; i++) {
-      const float4 f = bias.added_to(tile.fragment(first / 8 + i));
+      const float4 f = part == 0 ? bias.added_to(tile.fragment(first / 8 + i)) : tile.fragment(first / 8 + i);
       const int token = 8 * i + lane % 4 * 2, column = warp % 4 * 16 + lane / 4 * 2;
-      *(float2*)&exchange[token][column] = {f.x, f.z};
-      *(float2*)&exchange[token + 1][column] = {f.y, f.w};
+      *(float2*)&parts[part][token][column] = {f.x, f.z};
+      *(float2*)&parts[part][token + 1][column] = {f.y, f.w};
     }
-    sync_threads(1 + group, 128);
-    if (const int token = warp % 4 * 8 + lane / 4; first + warp % 4 * 8 < job.count) {
-      const Octet x = activate(&exchange[token][lane % 4 * 8], &exchange[token][32 + lane % 4 * 8]);
+    sync_threads(1 + group, 128 * GROUPS_K);
+    if (const int token = warp % 4 * 8 + lane / 4; part == 0 && first + warp % 4 * 8 < job.count) {
       const bool wanted = first + token < job.count && block < GATE_STRIPS;
-      args.intermediate.store(job.first_row + first + token, 4 * block + lane % 4, x, wanted);
+      args.intermediate.store(job.first_row + first + token, 4 * block + lane % 4,
+                              activate(parts, token, lane % 4 * 8), wanted);
     }
-    sync_threads(1 + group, 128);
+    sync_threads(1 + group, 128 * GROUPS_K);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     moe_gate_up(const __grid_constant__ Arguments args) {
   const int warp = warp_id();
-  auto for_each_job = [&](auto use) { args.schedule.for_each_job<COLUMN_TILES>(blockIdx.x, gridDim.x, use); };
-  Ring ring;
-  Ring::open();
+  auto for_each_job = [&](auto use) {
+    args.schedule.for_each_job<COLUMN_TILES, ceil_div(BLOCK_M, 16)>(blockIdx.x, gridDim.x, use);
+  };
+  Ring ring(warp);
   wait_for_previous_kernel();
   // Only now, so that the later launches can read the schedule as soon as they start.
   let_next_kernel_start();
 
   if (warp >= MULTIPLYING_WARPS) {
     become_loader();
-    const int gatherer = threadIdx.x - 32 * (MULTIPLYING_WARPS + 1);
-    if (warp == MULTIPLYING_WARPS && lane_id() == 0) {
-      for_each_job([&](ExpertTile job, int column_tile) {
-        load_weights(ring, args.weights, 0, [&](int i) { return strip_of(job.expert, column_tile, i); });
-      });
-    } else if (gatherer >= 0 && gatherer < GATHERING_THREADS) {
-      for_each_job([&](ExpertTile job, int) {
-        gather_tokens(ring, args.staged, gatherer, args.schedule.row_tokens + job.first_row, job.count);
-      });
-      wait_for_own_copies();
-    }
+    for_each_job([&](ExpertTile job, int column_tile) {
+      gather_tile(
+          ring, args.weights, [&](int i) { return strip_of(job.expert, column_tile, i); }, args.staged,
+          args.schedule.row_tokens + job.first_row, job.count);
+    });
+    wait_for_own_copies();
   } else {
     become_multiplier();
     for_each_job([&](ExpertTile job, int column_tile) { compute_job(args, ring, warp, job, column_tile); });

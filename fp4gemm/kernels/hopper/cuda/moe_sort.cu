@@ -31,26 +31,34 @@ DEVICE int expert_of(const Arguments& args, int slot) {
   return id >= 0 && id < EXPERTS ? id : -1;
 }
 
-// Calls `use(token, expert)` for this thread's share of the valid slots, with several loads in flight.
+DEVICE float weight_of(const Arguments& args, int slot) {
+  return to_float<WEIGHTS>(load_bits<WEIGHTS>(args.weights, slot));
+}
+
+// Calls `use(token, expert, weight)` for this thread's share of the valid slots, with several loads in
+// flight.
 template <typename Use>
 DEVICE void for_each_slot(const Arguments& args, Use use) {
   constexpr int AT_ONCE = 5;
   const int slots = args.tokens * TOP_K;
   ROLLED for (int first = threadIdx.x; first < slots; first += AT_ONCE * THREADS) {
     int experts[AT_ONCE];
-    UNROLL for (int i = 0; i < AT_ONCE; i++) experts[i] =
-        expert_of(args, min(first + i * THREADS, slots - 1));
+    float weights[AT_ONCE];
     UNROLL for (int i = 0; i < AT_ONCE; i++) {
-      if (first + i * THREADS < slots && experts[i] >= 0) use((first + i * THREADS) / TOP_K, experts[i]);
+      weights[i] = weight_of(args, min(first + i * THREADS, slots - 1));
+      experts[i] = expert_of(args, min(first + i * THREADS, slots - 1));
+    }
+    UNROLL for (int i = 0; i < AT_ONCE; i++) {
+      const u32 slot = first + i * THREADS;
+      if (slot < slots && experts[i] >= 0) use(slot / TOP_K, experts[i], weights[i]);
     }
   }
 }
 
-DEVICE float routing_weight(const Arguments& args, int token, int expert) {
+__device__ __noinline__ float summed_weight(const Arguments& args, int token, int expert) {
   float sum = 0;
-  _Pragma("unroll 9") for (int slot = token * TOP_K; slot < (token + 1) * TOP_K; slot++) {
-    const float weight = to_float<WEIGHTS>(load_bits<WEIGHTS>(args.weights, slot));
-    if (expert_of(args, slot) == expert) sum += weight;
+  ROLLED for (int slot = token * TOP_K; slot < (token + 1) * TOP_K; slot++) {
+    if (expert_of(args, slot) == expert) sum += weight_of(args, slot);
   }
   return sum;
 }
@@ -87,9 +95,8 @@ DEVICE void lay_out_expert(const Schedule& schedule, int expert, const int* coun
 
   const int tiles = ceil_div(counts[expert], BLOCK_M);
   for (int tile = lane; tile < tiles; tile += 32) {
-    const int size = round_up(ceil_div(counts[expert], tiles), 8),
-              count = min(max(rows - tile * size, 0), size);
-    schedule.tiles[first_tile + tile] = {u16(expert), u16(count), first_row + tile * size};
+    schedule.tiles[first_tile + tile] =
+        ExpertTile{expert, rows, first_row}.cut(tile, tiles, counts[expert]).packed();
   }
   if (expert == 0 && lane == 0) *schedule.totals = {first_tile + tiles, first_row + round_up(counts[0], 8)};
 }
@@ -101,26 +108,29 @@ DEVICE void sort_slots(const Arguments& args) {
   auto is_own = [&](int expert) { return u32(expert - first_expert) < OWN_EXPERTS; };
   auto words_of = [&](int expert) { return bitmap + (expert - first_expert) * word_count; };
 
-  for (int i = threadIdx.x; i < EXPERTS + 2 * OWN_EXPERTS * word_count; i += THREADS) counts[i] = 0;
-  for (int slot = 16 * threadIdx.x; slot < args.tokens * TOP_K; slot += 16 * THREADS) {
+  for (int slot = 8 * threadIdx.x; slot < args.tokens * TOP_K; slot += 8 * THREADS) {
+    prefetch_to_l2((const u8*)args.ids + slot * (IDS == Type::int64 ? 8 : 4));
     prefetch_to_l2((const u8*)args.weights + slot * (WEIGHTS == Type::fp32 ? 4 : 2));
   }
+  for (int i = threadIdx.x; i < EXPERTS + 2 * OWN_EXPERTS * word_count; i += THREADS) counts[i] = 0;
   __syncthreads();
-  for_each_slot(args, [&](int token, int expert) {
+  bool has_repeats = false;
+  for_each_slot(args, [&](u32 token, int expert, float) {
     atomicAdd(counts + expert, 1);
-    if (is_own(expert)) atomicOr(&words_of(expert)[token / 32].present, 1u << token % 32);
+    if (is_own(expert))
+      has_repeats |= atomicOr(&words_of(expert)[token / 32].present, 1u << token % 32) >> token % 32 & 1;
   });
-  __syncthreads();
+  has_repeats = __syncthreads_or(has_repeats);
   if (const int expert = first_expert + threadIdx.x / 32; expert < EXPERTS) {
     lay_out_expert(args.schedule, expert, counts, words_of(expert), word_count);
   }
   __syncthreads();
-  for_each_slot(args, [&](int token, int expert) {
+  for_each_slot(args, [&](u32 token, int expert, float weight) {
     if (!is_own(expert)) return;
     const TokenWord word = words_of(expert)[token / 32];
     const int row = word.first_row + __popc(word.present & ((1u << token % 32) - 1));
     args.schedule.row_tokens[row] = token;
-    args.schedule.row_weights[row] = routing_weight(args, token, expert);
+    args.schedule.row_weights[row] = has_repeats ? summed_weight(args, token, expert) : weight;
   });
 }
 

@@ -10,6 +10,7 @@ struct alignas(16) Octet {
 };
 
 DEVICE Octet as_octet(uint4 v) { return {{v.x, v.y, v.z, v.w}}; }
+DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 DEVICE u32 twice(u32 bits) { return bits * 0x10001; }
 
 template <Type TYPE>

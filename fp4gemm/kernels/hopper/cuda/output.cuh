@@ -23,7 +23,8 @@ DEVICE void store_fragment(u16* y, int tokens, int first_token, int first_column
 template <int FRAGMENTS, int LOCAL_PARTS, int WARPS>
 struct SplitSum {
   static constexpr int PARTS = SPLITS * LOCAL_PARTS, OWNED = ceil_div(FRAGMENTS, SPLITS);
-  static constexpr int INBOX_BYTES = PARTS > 1 ? PARTS * OWNED * 512 : 0;
+  static constexpr int INBOX_BYTES = PARTS > 1 ? PARTS * OWNED * 512 : 0,
+                       BYTES = PARTS > 1 ? INBOX_BYTES + 16 : 0;
 
   float4* inbox;  // [PARTS][OWNED][32], then the barrier that counts arriving bytes
 
@@ -66,10 +67,8 @@ struct SplitSum {
       const int owned = round * WARPS + warp, fragment = owned * SPLITS + rank();
       if (FRAGMENTS % (WARPS * SPLITS) != 0 && fragment >= FRAGMENTS) break;
       float4 sum = inbox[owned * 32 + lane_id()];
-      UNROLL for (int part = 1; part < PARTS; part++) {
-        const float4 f = inbox[(part * OWNED + owned) * 32 + lane_id()];
-        sum = {sum.x + f.x, sum.y + f.y, sum.z + f.z, sum.w + f.w};
-      }
+      UNROLL for (int part = 1; part < PARTS; part++) sum =
+          sum + inbox[(part * OWNED + owned) * 32 + lane_id()];
       use(fragment, sum);
     }
   }

@@ -20,6 +20,13 @@ DEVICE int lane_id() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that the result is the same for the whole warp.
 DEVICE int warp_id() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 
+// True in one lane. Unlike a test of the lane's number, it tells the compiler so, which shortens bulk copies.
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   u32 result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
@@ -83,7 +90,7 @@ DEVICE u32 load_u32(const void* address) {
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 DEVICE void add_to_global(float* address, float a, float b) {
-  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(a), "f"(b) : "memory");
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(a), "f"(b));
 }
 
 // Programmatic dependent launch: the next kernel may start early, and waits before it reads our results.
@@ -94,6 +101,11 @@ DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" :::
 // Barriers. A u32 address is one in shared memory.
 
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+template <typename T>
+DEVICE T* shared_pointer(u32 address) {
+  return (T*)__cvta_shared_to_generic(address);
+}
 
 DEVICE u32 address_in_block(u32 address, u32 rank) {
   u32 mapped;
@@ -119,9 +131,8 @@ DEVICE void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-DEVICE void barrier_arrive_in_block(u32 barrier, u32 rank) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(barrier, rank))
-               : "memory");
+DEVICE void barrier_expect(u32 barrier, int bytes) {
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
 DEVICE void barrier_arrive_expecting(u32 barrier, int bytes) {
@@ -153,12 +164,6 @@ DEVICE void bulk_copy(u32 to, const void* from, int bytes, u32 barrier) {
   }
 }
 
-DEVICE void bulk_copy_to_blocks(u32 to, const void* from, int bytes, u32 barrier, u16 block_mask) {
-  asm volatile(BULK_COPY ".multicast::cluster [%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes),
-               "r"(barrier), "h"(block_mask)
-               : "memory");
-}
-
 DEVICE void copy_16_bytes(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
@@ -169,7 +174,7 @@ DEVICE void barrier_arrive_after_copies(u32 barrier) {
 
 DEVICE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Lets the tensor cores read what `copy_16_bytes` wrote.
+// Lets the tensor cores read what this thread stored in shared memory.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void send_to_block(u32 to, u32 barrier, u32 rank, float4 v) {

@@ -3,31 +3,53 @@
 #include "rounding.cuh"
 
 // Up to BLOCK_M sorted rows of one expert. `first_row` is a multiple of 8.
-struct alignas(8) ExpertTile {
-  u16 expert, count;
-  int first_row;
+struct ExpertTile {
+  int expert, count, first_row;
+
+  // One of the `cuts` nearly even runs that would hold `reserved` rows. The last ones may be empty.
+  DEVICE ExpertTile cut(int index, int cuts, int reserved) const {
+    const int size = round_up(ceil_div(reserved, cuts), 8);
+    return {expert, min(max(count - index * size, 0), size), first_row + index * size};
+  }
+
+  DEVICE uint2 packed() const { return {u32(expert << 16 | count), u32(first_row)}; }
+  DEVICE static ExpertTile unpacked(uint2 bits) {
+    return {int(bits.x >> 16), int(bits.x & 0xffff), int(bits.y)};
+  }
 };
 
 // The sort's result. A row is one token at one expert; an expert with no tokens has no rows and no tile.
 struct Schedule {
   int2* totals;  // of tiles and of rows
-  ExpertTile* tiles;
+  uint2* tiles;
   int* row_tokens;
   float* row_weights;
 
   DEVICE int tile_count() const { return totals->x; }
   DEVICE int row_count() const { return totals->y; }
 
-  // Calls `use(tile, job % JOBS_PER_TILE)` for jobs first, first + stride, ..., reading one job ahead.
-  template <int JOBS_PER_TILE, typename Use>
-  DEVICE void for_each_job(u32 first, u32 stride, Use use) const {
-    const u32 jobs = tile_count() * JOBS_PER_TILE;
-    if (first >= jobs) return;
-    ExpertTile next = tiles[first / JOBS_PER_TILE];
-    ROLLED for (u32 job = first; job < jobs; job += stride) {
-      const ExpertTile tile = next;
-      if (job + stride < jobs) next = tiles[(job + stride) / JOBS_PER_TILE];
-      use(tile, job % JOBS_PER_TILE);
+  // A whole warp calls `use(tile, column tile)` for each job of one of the `workers`, reading 32 at a time.
+  // If the last round would leave most workers idle, its jobs are cut by tokens into at most MOST_CUTS.
+  template <int COLUMN_TILES, int MOST_CUTS, typename Use>
+  DEVICE void for_each_job(u32 worker, u32 workers, Use use) const {
+    const u32 jobs = tile_count() * COLUMN_TILES, left_over = MOST_CUTS > 1 ? jobs % workers : 0;
+    const u32 whole = jobs - left_over, cuts = left_over ? min(workers / left_over, MOST_CUTS) : 1;
+    uint2 ahead;
+    u32 column_tile;
+    ROLLED for (u32 turn = worker, lane = 0; turn < whole + left_over * cuts;
+                turn += workers, lane = (lane + 1) % 32) {
+      if (lane == 0) {
+        const u32 own = turn + lane_id() * workers;
+        const u32 job = min(own < whole ? own : whole + (own - whole) / cuts, jobs - 1);
+        const ExpertTile tile = ExpertTile::unpacked(tiles[job / COLUMN_TILES]);
+        ahead =
+            (own < whole ? tile : tile.cut((own - whole) % cuts, cuts, max(tile.count, 16 * cuts))).packed();
+        column_tile = job % COLUMN_TILES;
+      }
+      const ExpertTile tile = ExpertTile::unpacked(
+          {__shfl_sync(ALL_LANES, ahead.x, lane), __shfl_sync(ALL_LANES, ahead.y, lane)});
+      if (MOST_CUTS == 1 || tile.count > 0)
+        use(tile, COLUMN_TILES > 1 ? __shfl_sync(ALL_LANES, column_tile, lane) : 0);
     }
   }
 };

@@ -1,4 +1,5 @@
-// Activations as wgmma's second operand: how a token is written, and read back exactly. Uses K and OPERAND.
+// Activations as wgmma's second operand: how a token is written, and read back exactly. Uses OPERAND, and
+// STAGED_STEPS for the length of a row.
 //
 // A panel is 128 bytes of every token, in the K order of the weights' fragments and with wgmma's swizzle.
 // Tiles therefore reach shared memory by plain copies. A step of 128 k is one panel in e5m2, two in 16 bits.
@@ -10,10 +11,40 @@
 #include "weights.cuh"
 
 constexpr bool FP8 = OPERAND == Type::e5m2;
-constexpr int PANELS_PER_STEP = FP8 ? 1 : 2, PANELS = STEPS * PANELS_PER_STEP;
-constexpr int BLOCKS = STEPS * 4;
+constexpr int PANELS_PER_STEP = FP8 ? 1 : 2, PANELS = STAGED_STEPS * PANELS_PER_STEP;
+constexpr int BLOCKS = STAGED_STEPS * 4;
 // Top scales between these cannot overflow or underflow fp32 on the fast path.
 constexpr int LOWEST_TAME_SCALE = 127 - 60, HIGHEST_TAME_SCALE = 127 + 60;
+
+// The largest and smallest scale among a token's non-zero blocks.
+struct ScaleRange {
+  int top = 0, bottom = 255;
+
+  DEVICE void include(const RoundedOctet& x) {
+    if (x.is_zero) return;
+    top = max(top, x.scale);
+    bottom = min(bottom, x.scale);
+  }
+
+  DEVICE ScaleRange across_warp() const {
+    return {__reduce_max_sync(ALL_LANES, top), __reduce_min_sync(ALL_LANES, bottom)};
+  }
+
+  // The scale that is normalised. It is at least 14, so that the factor is a normal number.
+  DEVICE int reference() const { return max(top, 14); }
+
+  DEVICE bool is_wide() const {
+    const bool empty = top < bottom, has_nan = top == 255;
+    const bool too_small =
+        FP8 ? top - bottom >= TOP_EXPONENT || top < LOWEST_TAME_SCALE : bottom < LOWEST_TAME_SCALE;
+    return !empty && !has_nan && (too_small || top > HIGHEST_TAME_SCALE);
+  }
+
+  DEVICE float factor() const {
+    const float magnitude = FP8 ? __uint_as_float(top == 255 ? 0x7fc00000 : (reference() - 13) << 23) : 1;
+    return is_wide() ? -magnitude : magnitude;
+  }
+};
 
 struct StagedTokens {
   u8* panels;      // [PANELS][rows][128]
@@ -28,7 +59,7 @@ struct StagedTokens {
 
   // Elements 8 * word to 8 * word + 7 of block `lane % 4` of a step: bf16, or fp16 if the operand is.
   DEVICE Octet read_exactly(int row, int step, int word) const {
-    auto read = [&](int index) { return load_u32(chunk(row, step, index) + lane_id() % 4 * 4); };
+    auto read = [&](int index) { return ((const u32*)chunk(row, step, index))[lane_id() % 4]; };
     if constexpr (!FP8) return {{read(4 * word), read(4 * word + 1), read(4 * word + 2), read(4 * word + 3)}};
     const float factor = factors[row];
     const int lift = factor < 0 ? lifts[i64(row) * BLOCKS + step * 4 + lane_id() % 4] : 0;
@@ -41,7 +72,17 @@ struct StagedTokens {
     return x;
   }
 
-  // The two writers take octet `index` of a row from each lane. Sixteen lanes hold a step.
+  // Takes octet `index` of a row from each lane of a warp. Sixteen lanes hold a step.
+  DEVICE void write(int row, int index, const RoundedOctet& x, ScaleRange range) const {
+    if constexpr (FP8) {
+      const int exponent = min(x.scale - range.reference(), 0) + TOP_EXPONENT;
+      write_e5m2(row, index, x.values, max(exponent, 1));
+      if (index % 4 == 0 && index / 4 < BLOCKS && range.is_wide())
+        lifts[i64(row) * BLOCKS + index / 4] = max(1 - exponent, 0);
+    } else {
+      write_16_bits(row, index, QUANTIZE ? dequantized(x) : x.values);
+    }
+  }
 
   DEVICE void write_e5m2(int row, int index, const Octet& e2m1, int exponent) const {
     // This product's bf16 exponent field is its e5m2 one, so only three leading zeros have to go.
@@ -51,7 +92,7 @@ struct StagedTokens {
               last = permute_bytes(x.pair[2], x.pair[3], 0x7531);
     const int word = index % 4, block = index / 4 % 4, odd = block % 2;
     const u32 swapped = __shfl_xor_sync(ALL_LANES, odd ? first : last, 4);
-    if (index / 16 >= STEPS) return;
+    if (index / 16 >= STAGED_STEPS) return;
     *(uint2*)(chunk(row, index / 16, 2 * word + odd) + block / 2 * 8) =
         odd ? uint2{swapped, last} : uint2{first, swapped};
   }
@@ -67,35 +108,7 @@ struct StagedTokens {
         x.pair[i + bit] = block & bit ? x.pair[i + bit] : swapped;
       }
     }
-    if (index / 16 < STEPS) *(Octet*)chunk(row, index / 16, 4 * word + block) = x;
-  }
-};
-
-// The largest and smallest scale among a token's non-zero blocks.
-struct ScaleRange {
-  int top = 0, bottom = 255;
-
-  DEVICE void include(const RoundedOctet& x) {
-    if (x.is_zero) return;
-    top = max(top, x.scale);
-    bottom = min(bottom, x.scale);
-  }
-
-  // THREADS is one warp or the whole block.
-  template <int THREADS>
-  DEVICE void share() {
-    auto across_warp = [&] {
-      *this = {__reduce_max_sync(ALL_LANES, top), __reduce_min_sync(ALL_LANES, bottom)};
-    };
-    across_warp();
-    if constexpr (THREADS > 32) {
-      __shared__ int2 of_warp[THREADS / 32];
-      if (lane_id() == 0) of_warp[threadIdx.x / 32] = {top, bottom};
-      __syncthreads();
-      const int2 other = of_warp[min(lane_id(), THREADS / 32 - 1)];
-      *this = {other.x, other.y};
-      across_warp();
-    }
+    if (index / 16 < STAGED_STEPS) *(Octet*)chunk(row, index / 16, 4 * word + block) = x;
   }
 };
 
@@ -115,7 +128,7 @@ struct DenseTokens {
   }
 };
 
-// THREADS threads stage one token, holding all of it in registers while they find its range.
+// THREADS threads, one warp or the whole block, stage a token. They hold all of it while they find its range.
 template <int THREADS, typename Source>
 DEVICE void stage_token(const Source& source, const StagedTokens& staged, int row) {
   constexpr int OCTETS = ceil_div(STEPS * 16, THREADS);
@@ -128,25 +141,14 @@ DEVICE void stage_token(const Source& source, const StagedTokens& staged, int ro
   RoundedOctet x[OCTETS];
   ScaleRange range;
   UNROLL for (int i = 0; i < OCTETS; i++) range.include(x[i] = source.round(loaded[i]));
-  range.share<THREADS>();
-
-  const bool empty = range.top < range.bottom, has_nan = range.top == 255;
-  const bool out_of_range = FP8 ? range.top - range.bottom >= TOP_EXPONENT || range.top < LOWEST_TAME_SCALE
-                                : range.bottom < LOWEST_TAME_SCALE;
-  const bool wide = !empty && !has_nan && (out_of_range || range.top > HIGHEST_TAME_SCALE);
-  const int top = max(range.top, 14);  // so that the factor is a normal number
-  const float factor = FP8 ? __uint_as_float(has_nan ? 0x7fc00000 : (top - 13) << 23) : 1;
-  if (thread == 0) staged.factors[row] = wide ? -factor : factor;
-
-  UNROLL for (int i = 0; i < OCTETS; i++) {
-    const int index = i * THREADS + thread;
-    if constexpr (FP8) {
-      const int exponent = min(x[i].scale - top, 0) + TOP_EXPONENT;
-      staged.write_e5m2(row, index, x[i].values, max(exponent, 1));
-      if (wide && index % 4 == 0 && index / 4 < BLOCKS)
-        staged.lifts[i64(row) * BLOCKS + index / 4] = max(1 - exponent, 0);
-    } else {
-      staged.write_16_bits(row, index, QUANTIZE ? dequantized(x[i]) : x[i].values);
-    }
+  range = range.across_warp();
+  if constexpr (THREADS > 32) {
+    __shared__ int2 of_warp[THREADS / 32];
+    if (lane_id() == 0) of_warp[thread / 32] = {range.top, range.bottom};
+    __syncthreads();
+    const int2 other = of_warp[min(lane_id(), THREADS / 32 - 1)];
+    range = ScaleRange{other.x, other.y}.across_warp();
   }
+  if (thread == 0) staged.factors[row] = range.factor();
+  UNROLL for (int i = 0; i < OCTETS; i++) staged.write(row, i * THREADS + thread, x[i], range);
 }

@@ -7,23 +7,47 @@
 
 constexpr int FRAGMENTS = BLOCK_M / 8;
 
-// One word for each token of a tile, spread over a warp's lanes.
-struct PerToken {
-  u32 words[ceil_div(BLOCK_M, 32)];
+// The wgmma widths for tiles with fewer than BLOCK_M tokens are 8, 16, 32, 64, 96, 128, 144.
+__host__ __device__ constexpr int next_width(int width) {
+  return width + (width < 16 ? 8 : width < 32 || width >= 128 ? 16 : 32);
+}
 
-  // `word_of(token)` for the first `count` tokens, and zero for the rest.
-  template <typename WordOf>
-  DEVICE PerToken(int count, WordOf word_of) {
+// Calls `use(first, end)` for runs of fragments, up to the narrowest wgmma that holds `count` tokens. Work on
+// a run overlaps, as it would not with a test before each fragment.
+template <int FIRST = 0, typename Use>
+DEVICE void for_each_run(int count, Use use) {
+  constexpr int END = next_width(FIRST) < BLOCK_M ? next_width(FIRST) : BLOCK_M;
+  use(FIRST / 8, END / 8);
+  if constexpr (END < BLOCK_M) {
+    if (count > END) for_each_run<END>(count, use);
+  }
+}
+
+// A tile's token factors, spread over a warp's lanes. Load them before the K loop, which hides the wait.
+struct LaneFactors {
+  u32 bits[ceil_div(BLOCK_M, 32)];
+
+  DEVICE static u32 load(const float* factor) { return FUSED ? __float_as_uint(*factor) : load_u32(factor); }
+
+  template <typename RowOf>
+  DEVICE LaneFactors(const StagedTokens& staged, int count, RowOf row_of) {
     UNROLL for (int i = 0; i < ceil_div(BLOCK_M, 32); i++) {
-      words[i] = 32 * i + lane_id() < count ? word_of(32 * i + lane_id()) : 0;
+      bits[i] = 32 * i + lane_id() < count ? load(staged.factors + row_of(32 * i + lane_id())) : 0;
     }
   }
 
-  // The word of the first or second of this lane's tokens in a fragment.
-  DEVICE u32 of(int fragment, int second) const {
-    return __shfl_sync(ALL_LANES, words[fragment / 4], fragment % 4 * 8 + lane_id() % 4 * 2 + second);
+  // The factors of this lane's two tokens in a fragment.
+  DEVICE float2 of(int fragment) const {
+    const float spread = __uint_as_float(bits[fragment / 4]);
+    const int source = fragment % 4 * 8 + lane_id() % 4 * 2;
+    return {__shfl_sync(ALL_LANES, spread, source), __shfl_sync(ALL_LANES, spread, source + 1)};
   }
-  DEVICE float float_of(int fragment, int second) const { return __uint_as_float(of(fragment, second)); }
+
+  DEVICE bool lane_has_wide() const {
+    u32 all = 0;
+    UNROLL for (u32 factor : bits) all |= factor;
+    return all >> 31;
+  }
 };
 
 // `row_of(token)` is the staged row of one of the tile's `count` tokens.
@@ -32,58 +56,47 @@ struct WarpTile {
   const Weights& weights;
   const StagedTokens& staged;
   const i64 strip;
+  const RowInfo rows;
   const int warp, count;
   const RowOf row_of;
-  const RowInfo rows;
-  const PerToken factors;
+  const int first_step = 0;
   float sums[4 * FRAGMENTS] = {};
-
-  // Starts the loads that `to_true_values` needs, so that the K loop hides them.
-  DEVICE WarpTile(const Weights& weights, const StagedTokens& staged, i64 strip, int warp, int count,
-                  RowOf row_of)
-      : weights(weights),
-        staged(staged),
-        strip(strip),
-        warp(warp),
-        count(count),
-        row_of(row_of),
-        rows(weights.row_info(strip, warp % 2)),
-        factors(count, [&](int token) { return load_u32(staged.factors + row_of(token)); }) {}
 
   DEVICE float4 fragment(int i) const {
     return {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
   }
 
-  DEVICE void multiply(Ring& ring, int first_step) { KLoop<BLOCK_M>{ring, sums, warp, first_step}.run(); }
+  DEVICE void multiply(Ring& ring) { KLoop<BLOCK_M>{ring, sums, u32(warp), first_step}.run(); }
 
   // The same with the narrowest wgmma that holds the tile's tokens.
   template <int WIDTH = 8>
   DEVICE void multiply_narrowest(Ring& ring) {
     if constexpr (WIDTH >= BLOCK_M) {
-      multiply(ring, 0);
+      multiply(ring);
     } else if (count <= WIDTH) {
-      KLoop<WIDTH>{ring, sums, warp, 0}.run();
+      KLoop<WIDTH>{ring, sums, u32(warp), 0}.run();
     } else {
-      multiply_narrowest<WIDTH + (WIDTH < 16 ? 8 : WIDTH < 32 || WIDTH >= 128 ? 16 : 32)>(ring);
+      multiply_narrowest<next_width(WIDTH)>(ring);
     }
   }
 
-  // Where K is split, one part `repairs` a result and the others leave zero in its place.
-  template <bool SKIP_UNUSED>
-  DEVICE void to_true_values(bool repairs) {
-    UNROLL for (int i = 0; i < FRAGMENTS; i++) {
-      if (SKIP_UNUSED && i % 2 == 0 && 8 * i >= count) break;
-      UNROLL for (int second = 0; second < 2; second++) {
-        const float factor = FP8 ? factors.float_of(i, second) : 1;
-        UNROLL for (int row = 0; row < 2; row++) {
-          float& sum = sums[4 * i + 2 * row + second];
-          sum = sum * rows.factor(row) * factor;
-        }
+  // Scales the first `width` tokens. Of the parts that share staged rows, one `repairs` a result and the
+  // others leave zero.
+  template <typename Factors>
+  DEVICE void to_true_values(const Factors& factors, int width, bool repairs = true) {
+    const float2 row = {rows.factor(0), rows.factor(1)};
+    for_each_run(width, [&](int first, int end) {
+      UNROLL for (int i = first; i < end; i++) {
+        const float2 token = FP8 ? factors.of(i) : float2{1, 1};
+        const float4 f = fragment(i);
+        sums[4 * i] = f.x * row.x * token.x;
+        sums[4 * i + 1] = f.y * row.x * token.y;
+        sums[4 * i + 2] = f.z * row.y * token.x;
+        sums[4 * i + 3] = f.w * row.y * token.y;
       }
-    }
-    bool any_wide = rows.is_wide(0) || rows.is_wide(1);
-    UNROLL for (u32 factor : factors.words) any_wide |= int(factor) < 0;
-    if (__builtin_expect(__any_sync(ALL_LANES, any_wide), false)) repair_wide(repairs);
+    });
+    const bool any_wide = __any_sync(ALL_LANES, rows.is_wide(0) | rows.is_wide(1) | factors.lane_has_wide());
+    if (__builtin_expect(any_wide, false)) repair_wide(repairs);
   }
 
   DEVICE void repair_wide(bool repairs) {
@@ -105,11 +118,12 @@ struct WarpTile {
 
   DEVICE float4 exact_fragment(int row) const {
     float4 sum = {};
-    ROLLED for (int step = 0; step < STEPS; step++) {
+    const int first = FUSED ? first_step : 0;
+    ROLLED for (int step = first; step < min(first + STAGED_STEPS, STEPS); step++) {
       WeightStep w = load_weight_step<false>(weights.piece(strip, step), warp % 2);
       ROLLED for (int word = 0; word < 4; word++) {
         ExactWeights(w, rows, 0)
-            .multiply<FP8 ? Type::bf16 : OPERAND>(sum, staged.read_exactly(row, step, word));
+            .multiply<FP8 ? Type::bf16 : OPERAND>(sum, staged.read_exactly(row, step - first, word));
         // Shifting the words along keeps this rare path short, with no register indexed at run time.
         UNROLL for (Octet& codes : w.codes) codes = {{codes.pair[1], codes.pair[2], codes.pair[3]}};
       }
@@ -117,3 +131,6 @@ struct WarpTile {
     return sum;
   }
 };
+
+template <typename RowOf>
+WarpTile(Weights, StagedTokens, i64, RowInfo, int, int, RowOf, int = 0) -> WarpTile<RowOf>;

@@ -57,7 +57,10 @@ struct ByteTable {
 
   // Bytes for codes 0 to 3 or 4 to 7 of a word.
   DEVICE u32 magnitudes(u32 word, int part) const {
-    return permute_bytes(low, high, (word & 0x77777777) >> 16 * part);
+    // In assembly, or the compiler masks each part on its own.
+    u32 indices;
+    asm("and.b32 %0, %1, 0x77777777;" : "=r"(indices) : "r"(word));
+    return permute_bytes(low, high, indices >> 16 * part);
   }
   DEVICE u32 signed_bytes(u32 word, int part) const {
     return magnitudes(word, part) | (word << 4 * part & 0x80808080);
