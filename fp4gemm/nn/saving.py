@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,9 @@ def save(
         type(model).save_pretrained(model, staging, state_dict=tensors, max_shard_size=max_shard_size)
         config = json.loads((staging / CONFIG).read_bytes()) | entries
         (staging / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+        # safetensors makes files that only their owner can read.
+        for path in staging.glob("*.safetensors"):
+            shutil.copymode(staging / CONFIG, path)
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
 

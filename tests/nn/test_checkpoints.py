@@ -235,6 +235,7 @@ def test_saving_again_drops_old_shards_and_keeps_other_files(model, tmp_path):
         "model.safetensors",
         "notes.txt",
     }
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
     assert_same(loaded, model)
     assert_same(load(tmp_path), model)
 
