@@ -79,8 +79,8 @@ def _linear_rejects(route: str, config: Config, problem: LinearProblem, target: 
     kind = _activation_kind(route, problem)
     if kind == "packed" and config["block_m"] < 32:
         return f"block_m is {config['block_m']}; the quantiser shuffles scales in groups of 32 rows"
-    tile = config["block_m"] * row_weight(problem), config["block_n"], config["block_k"]
-    return tile_fault(tile, config, kind != "packed")
+    tile = config["block_m"], config["block_n"], config["block_k"]
+    return tile_fault(tile, config, problem, packed=kind == "packed")
 
 
 def _linear_candidates(route: str, problem: LinearProblem, target: Target) -> Iterator[Config]:

@@ -13,7 +13,6 @@ from fp4gemm.routing.triton_tiles import (
     TILE_OPTIONS,
     layout_fault,
     leanest_block_k,
-    row_weight,
     rows_bucket,
     tile_fault,
 )
@@ -54,7 +53,8 @@ def _complete_two_stage(given: Config, problem: MoeProblem, target: Target) -> C
         "down_num_warps": max(2, down_block_n // 32),
         "num_stages": 2,
         "waves_per_eu": 2,
-        "non_temporal": True,
+        # It marks the light tiles' loads, which are a busy expert's too if there is only one size of tile.
+        "non_temporal": block_m < tallest or tokens <= block_m,
         **given,
     }
 
@@ -63,10 +63,8 @@ def _two_stage_rejects(config: Config, problem: MoeProblem, target: Target) -> s
     light, busy, wide = config["block_m"], config["busy_block_m"], problem.precision == "a16w4"
     for stage in ("", "down_"):
         n, k, warps = (config[stage + option] for option in ("block_n", "block_k", "num_warps"))
-        for rows, step in (light, k), (busy, min(k, 128 if wide else 256)):
-            if fault := tile_fault(
-                (rows * row_weight(problem), n, step), {**config, "num_warps": warps}, wide
-            ):
+        for tile in (light, n, k), (busy, n, min(k, 128 if wide else 256)):
+            if fault := tile_fault(tile, {**config, "num_warps": warps}, problem, packed=not wide):
                 return fault
     return f"busy_block_m is {busy}, which is less than block_m, {light}" if busy < light else None
 

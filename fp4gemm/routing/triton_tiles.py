@@ -52,14 +52,20 @@ def leanest_block_k(k: int, block_m: int, problem: Problem) -> int:
     return 512 if short_tile and ceil_div(k, 256) % 2 == 0 else 256
 
 
-def tile_fault(tile: tuple[int, int, int], config: Config, wide_activations: bool) -> str | None:
-    """Why a tile of M x N x K is certain not to fit a gfx950 compute unit, or None."""
+def tile_fault(tile: tuple[int, int, int], config: Config, problem: Problem, *, packed: bool) -> str | None:
+    """Why a tile of M x N x K cannot run on gfx950, or None. `packed` activations are already MXFP4."""
     m, n, k = tile
     name, lanes = f"a {m}x{n}x{k} tile", 64 * config["num_warps"]
-    step_bytes = m * k * 2 if wide_activations else m * k * 17 // 32
+    if problem.precision == "a16w4" and n * k // 32 < lanes:
+        # It leaves the weights' upcast in a layout that its lowering misreads, and says nothing.
+        return (
+            f"{name} has fewer scales than its {lanes} lanes, which Triton 3.6 miscompiles; use fewer warps"
+        )
+    m *= row_weight(problem)
+    step_bytes = m * k * 17 // 32 if packed else m * k * 2
     step_bytes += n * k * 17 // 32
     if (lds := step_bytes * max(1, config["num_stages"] - 1)) > _GFX950_LDS_BYTES:
-        return f"{name} with num_stages {config['num_stages']} needs {lds} bytes of LDS; there are 163840"
+        return f"{name} with num_stages {config['num_stages']} needs {lds} bytes of LDS; there is 160 KB"
     # A SIMD has 512 registers for each lane, shared by its waves.
     available = 512 // max(config["waves_per_eu"], ceil_div(config["num_warps"], 4))
     if (registers := (m * n + step_bytes // 4) // lanes) > available * 3 // 4:

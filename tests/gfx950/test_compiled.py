@@ -13,7 +13,6 @@ from fp4gemm.routing.table_files import shipped_rows
 from fp4gemm.sim import LDS_LIMIT
 from tests.gfx950.calls import compiled_launches, launch_on_blanks, only_compiling, random_weight
 
-pytestmark = pytest.mark.newest_triton
 SCALED_MFMA, TO_FP4, FROM_FP4 = (
     "v_mfma_scale_f32_16x16x128",
     "v_cvt_scalef32_pk_fp4",
@@ -56,6 +55,7 @@ def check_launches(launches, route, precision):
         assert bool(code[FROM_FP4]) == (multiplies and precision == "a16w4"), launch.name
 
 
+@pytest.mark.newest_triton
 @pytest.mark.parametrize("row", ROWS, ids=[f"{row.route} {describe_sizes(row.sizes)}" for row in ROWS])
 def test_a_row_fits_and_uses_the_fp4_instructions(row):
     problem = row_problems(row)[-1]
@@ -93,6 +93,7 @@ def test_the_rules_heaviest_tiles_fit_and_use_the_fp4_instructions(problem):
     check_launches(compiled_launches(problem, choice), choice.route, problem.precision)
 
 
+@pytest.mark.newest_triton
 @pytest.mark.parametrize("layout", ["aiter", "plain"])
 def test_the_fused_k_loop_has_at_most_110_valu_instructions(layout):
     problem = LinearProblem(16, 4096, 4096, layout=layout)
@@ -102,6 +103,7 @@ def test_the_fused_k_loop_has_at_most_110_valu_instructions(layout):
     assert loop.valu <= 110
 
 
+@pytest.mark.newest_triton
 @pytest.mark.parametrize("non_temporal", [False, True])
 def test_non_temporal_marks_the_weight_loads(non_temporal):
     problem = MoeProblem(16, 256, 512, 8, 2, layout="aiter")
@@ -112,6 +114,7 @@ def test_non_temporal_marks_the_weight_loads(non_temporal):
     assert marked == [False, non_temporal, non_temporal, False]
 
 
+@pytest.mark.newest_triton
 @pytest.mark.parametrize(
     ("problem", "route"),
     [

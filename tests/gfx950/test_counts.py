@@ -1,5 +1,6 @@
 """What the kernels execute and read, by the simulator's counts."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -49,7 +50,7 @@ def test_a_contest_shape_whole(shape):
         pytest.param("direct", "aiter", "a4w4", marks=pytest.mark.newest_triton),
         pytest.param("split_k", "plain", "a4w4", marks=pytest.mark.newest_triton),
         pytest.param("two_pass", "aiter", "a4w4", marks=pytest.mark.newest_triton),
-        pytest.param("direct", "aiter", "a16w4", marks=pytest.mark.newest_triton),
+        ("direct", "aiter", "a16w4"),
         ("two_pass", "plain", "a4w4"),
         ("split_k", "plain", "a16w4"),
     ],
@@ -114,19 +115,18 @@ def test_moe_work_grows_no_faster_than_the_slots():
 
 
 def test_moe_scratch_grows_no_faster_than_the_slots():
+    problem = MoeProblem(512, 256, 7168, 257, 9, layout="aiter", rounding=fp4gemm.Rounding(ties="away"))
+    choice, new_empty = fp4gemm.resolve(problem, "gfx950"), torch.Tensor.new_empty
+
     def scratch_bytes(tokens):
-        problem, sizes, new_empty = (
-            MoeProblem(tokens, 256, 7168, 257, 9, layout="aiter"),
-            [],
-            torch.Tensor.new_empty,
-        )
+        sizes = []
 
         def counted(*args, **options):
             sizes.append((tensor := new_empty(*args, **options)).nbytes)
             return tensor
 
         with fp4gemm.sim.gfx950(execute=False), mock.patch.object(torch.Tensor, "new_empty", counted):
-            launch_on_blanks(problem, fp4gemm.resolve(problem, "gfx950"))
+            launch_on_blanks(replace(problem, m=tokens), choice)
         return sum(sizes)
 
     assert 512 * 9 * 7168 * 4 < scratch_bytes(512) < 1.03 * 512 * 9 * 7168 * 4

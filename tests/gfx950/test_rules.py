@@ -87,6 +87,16 @@ def test_the_portable_form_takes_a_row_and_drops_what_is_amds(row):
     [
         (LAYERS[2], Choice("direct", {"block_m": 128, "block_k": 1024}), "LDS"),
         (LAYERS[2], Choice("two_pass", {"block_m": 256, "block_n": 256, "num_warps": 4}), "would spill"),
+        (
+            replace(LAYERS[2], precision="a16w4"),
+            Choice("direct", {"block_n": 32, "num_warps": 8}),
+            "miscompiles",
+        ),
+        (
+            replace(LAYERS[5], precision="a16w4"),
+            Choice("two_stage", {"block_n": 64, "num_warps": 8}),
+            "miscompiles",
+        ),
         (LAYERS[2], Choice("two_pass", {"block_m": 16}), "groups of 32 rows"),
         (LAYERS[5], Choice("two_stage", {"block_m": 64, "busy_block_m": 32}), "less than block_m"),
         (LAYERS[5], Choice("two_stage", {"busy_block_m": 256, "down_num_warps": 1}), "would spill"),

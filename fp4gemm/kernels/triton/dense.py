@@ -121,9 +121,7 @@ def build_triton_split_k(
     problem: LinearProblem, target: Target, splits: int, **options: Any
 ) -> LinearLauncher:
     tiling, m, n = Tiling(**options), problem.m, problem.n
-    gemm, splits = _build_gemm(
-        problem, tiling, tiling.loop(problem, problem.n, problem.k, packed=False), splits
-    )
+    gemm, splits = _build_gemm(problem, tiling, tiling.loop(problem, n, problem.k, packed=False), splits)
     grid = (ceil_div(m * n, _SUM_BLOCK.value),)
 
     def launch(x: torch.Tensor, w: MXFP4Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
