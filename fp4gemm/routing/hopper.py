@@ -24,10 +24,11 @@ from fp4gemm.routing.route import Config, Route, RouteSet
 from fp4gemm.target import Target
 
 LONGEST_STAGED_ROW = 1 << 17  # a block holds a whole token in registers
+LONGEST_SPLIT_K = 1 << 16
 _FLAG = (False, True)
 _WGMMA_WIDTHS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160)
 _BLOCK_N = (64, 128, 192, 256)
-_BLOCK_OPTIONS = {"block_n": _BLOCK_N, "steps": range(1, 9), "resident": range(1, 5)}
+_BLOCK_OPTIONS = {"block_n": _BLOCK_N, "steps": range(1, 9), "resident": range(1, 5), "evict": _FLAG}
 
 _DIRECT_OPTIONS = {
     "block_m": (8, 16, 32),
@@ -44,7 +45,6 @@ _DENSE_WGMMA_OPTIONS = {
     "splits": range(1, 9),
     "pace": range(10_001),
     "fp8": _FLAG,
-    "evict": _FLAG,
 }
 _SPLIT_K_OPTIONS = {"block_m": (1, 2, 4, 8, 16, 32, 48, 64), **_DENSE_WGMMA_OPTIONS}
 _TWO_PASS_OPTIONS = {
@@ -62,7 +62,6 @@ _TWO_STAGE_OPTIONS = {
     "down_turns": range(1, 9),
     "sort_threads": (256, 512, 1024),
     "fp8": _FLAG,
-    "evict": _FLAG,
 }
 
 
@@ -76,6 +75,12 @@ def _declines_staging(problem: Problem, target: Target) -> str | None:
     longest = max(problem.k, problem.n) if isinstance(problem, MoeProblem) else problem.k
     if longest > LONGEST_STAGED_ROW:
         return f"it stages rows of at most {LONGEST_STAGED_ROW} values, and these have {longest}"
+    return _declines_layout(problem, target)
+
+
+def _declines_split_k(problem: LinearProblem, target: Target) -> str | None:
+    if problem.k > LONGEST_SPLIT_K:
+        return f"it holds x in shared memory, for K up to {LONGEST_SPLIT_K}, and K is {problem.k}"
     return _declines_layout(problem, target)
 
 
@@ -120,7 +125,7 @@ HOPPER_ROUTES = RouteSet(
             "split_k",
             "hopper",
             _SPLIT_K_OPTIONS,
-            _declines_staging,
+            _declines_split_k,
             complete_split_k,
             _rejects_split_k,
             split_k_candidates,

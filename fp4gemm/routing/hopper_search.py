@@ -88,7 +88,7 @@ def two_pass_candidates(problem: LinearProblem, target: Target) -> Iterator[Conf
         for groups_k in (1, 2, 4) if blocks <= target.compute_units else (1,):
             tiling = {"block_m": block_m, "block_n": block_n, "splits": splits, "groups_k": groups_k}
             yield tiling
-            if blocks > target.compute_units and block_n <= 128:
+            if blocks > target.compute_units and block_n <= 128 and block_m <= 96:
                 yield tiling | {"resident": 2}
 
 
@@ -122,10 +122,11 @@ def two_stage_variations(config: Config, problem: MoeProblem, target: Target) ->
         (192, 1, 1),
     ):
         yield {**without("up_"), "up_block_n": block_n, "up_groups_k": groups_k, "up_resident": resident}
-    for block_n, teams in (64, 2), (64, 3), (64, 4), (128, 1), (128, 2), (192, 1), (256, 1):
+    for block_n, teams in (64, 2), (64, 3), (64, 4), (128, 1), (128, 2), (192, 1):
         yield {**without("down_"), "down_block_n": block_n, "down_teams": teams}
     for stage, steps in itertools.product(("up", "down"), (1, 2, 3, 4)):
         yield {**config, f"{stage}_steps": steps}
     for threads in 256, 512, 1024:
         yield {**config, "sort_threads": threads}
-    yield {**config, "evict": not config["evict"]}
+    for flag in "up_evict", "down_evict":
+        yield {**config, flag: not config[flag]}

@@ -1,5 +1,6 @@
 """The threads, registers and shared memory that a config needs. Plain arithmetic, shared with the router."""
 
+import functools
 from dataclasses import dataclass, replace
 
 from fp4gemm.format.hopper_layout import PIECE_BYTES, STEP
@@ -11,7 +12,9 @@ REGISTERS_PER_LANE = 512  # shared by the warps on one of an SM's four scheduler
 WIDEST_WGMMA = 160
 EXCHANGE_BYTES = 32 * 68 * 4  # for each warpgroup of the gate/up kernel
 MOST_STAGES = 32
-MOST_FP8_STEPS = 4  # summed by the FP8 tensor cores alone; more would lose over 1e-3 on outliers
+# Steps that the FP8 tensor cores may sum alone. More would lose over 1e-3 on outliers, and in the gate/up
+# GEMM, whose result is rounded again, would stop being exact on ordinary data.
+MOST_FP8_STEPS, MOST_GATE_UP_FP8_STEPS = 4, 2
 
 
 def inbox_bytes(fragments: int, local_parts: int, splits: int) -> int:
@@ -39,7 +42,6 @@ class Pipeline:
     groups_k: int = 1
     batch: int = 1
     splits: int = 1
-
     role: str = "gemm"  # or "fused" for split_k, or "up" or "down" in a MoE layer
     pace: int = 0
     teams: int = 1
@@ -111,6 +113,7 @@ class Pipeline:
             return self.teams * self.tile_stages
         return min(self.batch * (1 + self.ahead), self.tile_stages)
 
+    @functools.cache  # noqa: B019  (there are few distinct pipelines)
     def with_deepest_ring(self) -> "Pipeline":
         one_tile = self.fused or (self.is_split and not self.gather)
         useful = min(self.tile_stages, MOST_STAGES) if one_tile else MOST_STAGES
@@ -158,8 +161,11 @@ class Pipeline:
         registers = self.multiplier_registers or self._even_registers
         if self.groups > 4:
             return f"it has {self.groups} multiplying warpgroups, and the most is 4"
-        if self.fp8 and self.steps * self.batch > MOST_FP8_STEPS:
-            return f"steps x batch is {self.steps * self.batch}, and FP8 sums stay accurate up to {MOST_FP8_STEPS}"
+        most_steps = MOST_GATE_UP_FP8_STEPS if self.gather else MOST_FP8_STEPS
+        if self.fp8 and self.steps * self.batch > most_steps:
+            return (
+                f"it sums {self.steps * self.batch} steps at once, and FP8 sums are accurate to {most_steps}"
+            )
         if self.ahead and self.tile_stages == self.batch:
             return "ahead needs a second batch to decode, and K has only one"
         if self.registers_needed > registers:

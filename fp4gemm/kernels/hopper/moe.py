@@ -46,7 +46,7 @@ def two_stage_specs(
     stage_config = config_header(
         {**staging_constants(problem, down), "THREADS": threads, "ROW_THREADS": row_threads}
     )
-    evict, turns = config["evict"], config["down_turns"]
+    turns = config["down_turns"]
     return (
         KernelSpec(
             "moe_sort",
@@ -62,12 +62,19 @@ def two_stage_specs(
             1,
             N=2 * problem.n,
             BIAS=problem.gate_up_bias,
-            EVICT=evict,
+            EVICT=config["up_evict"],
             **activation,
         ),
         KernelSpec("moe_stage", stage_config, threads, starts_early=True, shares_sm=True),
         pipeline_spec(
-            "moe_down", problem, down, turns, N=problem.k, BIAS=problem.down_bias, EVICT=evict, TURNS=turns
+            "moe_down",
+            problem,
+            down,
+            turns,
+            N=problem.k,
+            BIAS=problem.down_bias,
+            EVICT=config["down_evict"],
+            TURNS=turns,
         ),
     )
 

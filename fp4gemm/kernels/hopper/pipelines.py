@@ -8,7 +8,6 @@ from fp4gemm.format.hopper_layout import STEP
 from fp4gemm.kernels.hopper.geometry import Pipeline, inbox_bytes
 from fp4gemm.problem import LinearProblem, MoeProblem, Problem
 
-
 _PIPELINE_FIELDS = {field.name for field in fields(Pipeline)}
 
 

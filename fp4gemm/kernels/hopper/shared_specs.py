@@ -54,6 +54,7 @@ def pipeline_spec(
         "AHEAD": pipeline.ahead,
         "GATHER": pipeline.gather,
         "THREADS": pipeline.threads,
+        "SHARED_BYTES": pipeline.shared_bytes,
         "RESIDENT_BLOCKS": pipeline.resident,
         "LOADER_REGISTERS": pipeline.loader_registers,
         "MULTIPLIER_REGISTERS": pipeline.multiplier_registers,
@@ -63,7 +64,7 @@ def pipeline_spec(
 
 
 def staging_threads(k: int, most: int) -> int:
-    """The fewest threads that stage a token in as few rounds as `most` would, and in at most eight if they can."""
+    """The fewest threads that stage a token in as few rounds as `most`, and in eight at most if they can."""
     octets = round_up(k, STEP) // 8
     rounds = ceil_div(octets, min(max(most, round_up(ceil_div(octets, 8), 32)), 1024))
     return round_up(ceil_div(octets, rounds), 32)

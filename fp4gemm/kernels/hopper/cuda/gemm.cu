@@ -8,6 +8,8 @@
 // Tiles are walked in bands of this many token tiles, so that the blocks running together share data in L2.
 constexpr int BAND = 8;
 
+static_assert(RING_BYTES + Sum::BYTES == SHARED_BYTES, "geometry.py must agree");
+
 struct Arguments {
   Weights weights;
   StagedTokens staged;

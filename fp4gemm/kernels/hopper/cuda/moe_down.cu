@@ -40,6 +40,9 @@ struct alignas(16) TileNotes {
 // The notes of every tile that the ring can touch, and of those whose epilogues may still be running.
 constexpr int NOTES = ceil_div(STAGES, TILE_STAGES) + TEAMS;
 
+static_assert(RING_BYTES + NOTES * sizeof(TileNotes) + 8 * MULTIPLYING_WARPS == SHARED_BYTES,
+              "geometry.py must agree");
+
 struct NotesRing {
   const Ring& ring;
   int slot;

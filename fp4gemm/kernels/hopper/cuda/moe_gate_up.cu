@@ -9,6 +9,8 @@ constexpr int INTERMEDIATE = N / 2, GATE_STRIPS = STRIPS / 2, COLUMN_TILES = cei
 // Gate and up values meet in shared memory, 32 tokens at a time. The padding avoids bank conflicts.
 using Exchange = float[32][64 + 4];
 
+static_assert(RING_BYTES + GROUPS_N * GROUPS_K * sizeof(Exchange) == SHARED_BYTES, "geometry.py must agree");
+
 struct Arguments {
   Weights weights;
   StagedTokens staged;
@@ -22,13 +24,20 @@ DEVICE i64 strip_of(int expert, int column_tile, int i) {
   return i64(expert) * STRIPS + i % 2 * GATE_STRIPS + min(column_tile * GROUPS_N + i / 2, GATE_STRIPS - 1);
 }
 
+// 1 / d for d >= 1, rounded as division rounds it, but with no branch: results under 2^-125 become zero.
+DEVICE float reciprocal(float d) {
+  float r;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(d));
+  return d > 0x1p125f ? 0 : fmaf(r, fmaf(-d, r, 1), r);
+}
+
 // Spelled operation for operation as in reference.py. The comparisons let NaN through.
 DEVICE float swiglu(float gate, float up) {
   if (HAS_LIMIT) {
     gate = gate > LIMIT ? LIMIT : gate;
     up = fabsf(up) > LIMIT ? copysignf(LIMIT, up) : up;
   }
-  return gate * __frcp_rn(__fadd_rn(1, expf(-ALPHA * gate))) * __fadd_rn(up, UP_OFFSET);
+  return gate * reciprocal(__fadd_rn(1, expf(-ALPHA * gate))) * __fadd_rn(up, UP_OFFSET);
 }
 
 // Four values of an exchange, summed over the groups that divide K.

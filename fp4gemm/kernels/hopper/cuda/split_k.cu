@@ -26,6 +26,8 @@ struct TokenNotes {
   u8 lifts[BLOCK_M * BLOCKS];
 };
 
+static_assert(RING_BYTES + Sum::BYTES + sizeof(TokenNotes) == SHARED_BYTES, "geometry.py must agree");
+
 DEVICE TokenNotes& token_notes() { return *(TokenNotes*)(shared_memory + RING_BYTES + Sum::BYTES); }
 
 // One warp's share of the block's slice of x.
@@ -72,6 +74,13 @@ struct WarpRuns {
       if (!exists(i)) break;
       if (octet(i) == 0) staged.factors[token(i)] = ranges[i / TOGETHER].factor();
       staged.write(token(i), octet(i), x[i], ranges[i / TOGETHER]);
+    }
+    bool any_wide = false;
+    UNROLL for (const ScaleRange& range : ranges) any_wide |= range.is_wide();
+    if (any_wide) {
+      UNROLL for (int i = 0; i < WARP_RUNS; i++) {
+        if (exists(i)) staged.write_lift(token(i), octet(i), x[i], ranges[i / TOGETHER]);
+      }
     }
     fence_async_proxy();
     sync_threads(1, 32 * MULTIPLYING_WARPS);

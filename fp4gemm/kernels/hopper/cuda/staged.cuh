@@ -33,6 +33,9 @@ struct ScaleRange {
   // The scale that is normalised. It is at least 14, so that the factor is a normal number.
   DEVICE int reference() const { return max(top, 14); }
 
+  // Of a block with that scale, in e5m2.
+  DEVICE int exponent(int scale) const { return min(scale - reference(), 0) + TOP_EXPONENT; }
+
   DEVICE bool is_wide() const {
     const bool empty = top < bottom, has_nan = top == 255;
     const bool too_small =
@@ -52,8 +55,8 @@ struct StagedTokens {
   u8* lifts;       // [rows][BLOCKS], in binades
   i64 rows;        // a multiple of 8
 
-  DEVICE u8* panel(int index) const { return panels + index * rows * 128; }
-  DEVICE u8* chunk(int row, int step, int index) const {
+  DEVICE u8* panel(u32 index) const { return panels + u64(index * 128) * u32(rows); }
+  DEVICE u8* chunk(u32 row, u32 step, u32 index) const {
     return panel(step * PANELS_PER_STEP + index / 8) + i64(row) * 128 + (index % 8 ^ row % 8) * 16;
   }
 
@@ -73,33 +76,36 @@ struct StagedTokens {
   }
 
   // Takes octet `index` of a row from each lane of a warp. Sixteen lanes hold a step.
-  DEVICE void write(int row, int index, const RoundedOctet& x, ScaleRange range) const {
+  DEVICE void write(int row, u32 index, const RoundedOctet& x, ScaleRange range) const {
     if constexpr (FP8) {
-      const int exponent = min(x.scale - range.reference(), 0) + TOP_EXPONENT;
-      write_e5m2(row, index, x.values, max(exponent, 1));
-      if (index % 4 == 0 && index / 4 < BLOCKS && range.is_wide())
-        lifts[i64(row) * BLOCKS + index / 4] = max(1 - exponent, 0);
+      write_e5m2(row, index, x.values, max(range.exponent(x.scale), 1));
     } else {
       write_16_bits(row, index, QUANTIZE ? dequantized(x) : x.values);
     }
   }
 
-  DEVICE void write_e5m2(int row, int index, const Octet& e2m1, int exponent) const {
+  // For a wide token, call this too.
+  DEVICE void write_lift(int row, u32 index, const RoundedOctet& x, ScaleRange range) const {
+    if (FP8 && index % 4 == 0 && index / 4 < BLOCKS)
+      lifts[i64(row) * BLOCKS + index / 4] = max(1 - range.exponent(x.scale), 0);
+  }
+
+  DEVICE void write_e5m2(int row, u32 index, const Octet& e2m1, int exponent) const {
     // This product's bf16 exponent field is its e5m2 one, so only three leading zeros have to go.
     Octet x = times(e2m1, twice((exponent + 1) << 7));
     UNROLL for (u32& pair : x.pair) pair = pair << 3 | (pair & 0x80008000);
     const u32 first = permute_bytes(x.pair[0], x.pair[1], 0x7531),
               last = permute_bytes(x.pair[2], x.pair[3], 0x7531);
-    const int word = index % 4, block = index / 4 % 4, odd = block % 2;
+    const u32 word = index % 4, block = index / 4 % 4, odd = block % 2;
     const u32 swapped = __shfl_xor_sync(ALL_LANES, odd ? first : last, 4);
     if (index / 16 >= STAGED_STEPS) return;
     *(uint2*)(chunk(row, index / 16, 2 * word + odd) + block / 2 * 8) =
         odd ? uint2{swapped, last} : uint2{first, swapped};
   }
 
-  DEVICE void write_16_bits(int row, int index, Octet x) const {
+  DEVICE void write_16_bits(int row, u32 index, Octet x) const {
     // A chunk takes one pair from each of the step's four blocks, which is a transpose among four lanes.
-    const int word = index % 4, block = index / 4 % 4;
+    const u32 word = index % 4, block = index / 4 % 4;
     UNROLL for (int bit = 1; bit <= 2; bit *= 2) {
       UNROLL for (int i = 0; i < 4; i++) {
         if (i & bit) continue;
@@ -132,7 +138,7 @@ struct DenseTokens {
 template <int THREADS, typename Source>
 DEVICE void stage_token(const Source& source, const StagedTokens& staged, int row) {
   constexpr int OCTETS = ceil_div(STEPS * 16, THREADS);
-  const int thread = threadIdx.x % THREADS;
+  const u32 thread = threadIdx.x % THREADS;
   decltype(source.load(0, 0)) loaded[OCTETS] = {};
   UNROLL for (int i = 0; i < OCTETS; i++) {
     if ((i + 1) * THREADS <= K / 8 || i * THREADS + thread < K / 8)
@@ -151,4 +157,7 @@ DEVICE void stage_token(const Source& source, const StagedTokens& staged, int ro
   }
   if (thread == 0) staged.factors[row] = range.factor();
   UNROLL for (int i = 0; i < OCTETS; i++) staged.write(row, i * THREADS + thread, x[i], range);
+  if (range.is_wide()) {
+    UNROLL for (int i = 0; i < OCTETS; i++) staged.write_lift(row, i * THREADS + thread, x[i], range);
+  }
 }

@@ -1,0 +1,86 @@
+"""The contract suite runs each route's usual configs. These are the others that a row may name."""
+
+import random
+
+import pytest
+import torch
+
+import fp4gemm
+from fp4gemm import Choice, LinearProblem, MoeProblem, MXFP4Tensor
+from fp4gemm.routing.hopper import HOPPER_ROUTES
+from fp4gemm.target import named_target
+from tests.support import exact_values, excess_error
+
+on_hopper = pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="needs sm_90"
+)
+pytestmark = [pytest.mark.gpu, on_hopper]
+PRECISIONS = [
+    ("a4w4", torch.bfloat16),
+    ("a4w4", torch.float16),
+    ("a16w4", torch.bfloat16),
+    ("a16w4", torch.float16),
+]
+
+
+def random_choice(name, problem, draw):
+    """Sets the options one at a time, each to any value that leaves the config possible."""
+    route, given = HOPPER_ROUTES.find(problem.op, name), {}
+    for option in draw.sample(sorted(route.options), len(route.options)):
+        tried = {**given, option: draw.choice(route.options[option])}
+        if not route.rejects(
+            route.complete(tried, problem, named_target("sm_90")), problem, named_target("sm_90")
+        ):
+            given = tried
+    return Choice(name, given)
+
+
+def weight_with_wide_rows(*shape):
+    data, scales = fp4gemm.quantize(torch.randn(shape, device="cuda") / shape[-1] ** 0.5).to_packed()
+    scales[..., 5::37, 1:] -= 35
+    data[..., 5::37, :16:2] = 0
+    return MXFP4Tensor.from_packed(data, scales)
+
+
+def tokens_with_wide_rows(m, k, dtype):
+    x = torch.randn(m, k, device="cuda")
+    if dtype == torch.bfloat16:
+        x[2::9, 64:96] *= 2.0**-40
+    return x.to(dtype)
+
+
+@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("name", ["direct", "split_k", "two_pass"])
+def test_any_dense_config_is_right_memcheck(name, seed):
+    draw, (precision, dtype) = random.Random(seed), PRECISIONS[seed % 4]
+    m, n, k = draw.choice([3, 21, 300, 1100]), draw.choice([77, 2113]), 32 * draw.choice([3, 37, 91])
+    choice = random_choice(name, LinearProblem(m, n, k, precision, dtype, "hopper"), draw)
+    x, w, bias = (
+        tokens_with_wide_rows(m, k, dtype),
+        weight_with_wide_rows(n, k),
+        torch.randn(n, device="cuda"),
+    )
+    y = fp4gemm.linear(x, w.prepare(), bias, precision=precision, route=choice)
+    seen = exact_values(*fp4gemm.quantize(x).to_packed()) if precision == "a4w4" else x.double()
+    assert excess_error(y, seen @ exact_values(*w.to_packed()).T + bias) < 1e-4, choice
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_any_moe_config_is_right_and_repeats_its_bits_memcheck(seed):
+    draw, (precision, dtype) = random.Random(seed), PRECISIONS[seed % 4]
+    m, inter, hidden = draw.choice([5, 90, 700]), draw.choice([96, 256, 544]), draw.choice([160, 1120])
+    experts, top_k = draw.choice([3, 41]), 3
+    choice = random_choice(
+        "two_stage", MoeProblem(m, inter, hidden, experts, top_k, precision, dtype, "hopper"), draw
+    )
+    banks = [weight_with_wide_rows(experts, 2 * inter, hidden), weight_with_wide_rows(experts, hidden, inter)]
+    routing = torch.rand(m, top_k, device="cuda"), torch.randint(-1, experts, (m, top_k), device="cuda")
+    routing[1][:, 0] = 1
+    operands = tokens_with_wide_rows(m, hidden, dtype), *(bank.prepare() for bank in banks), *routing
+    y = fp4gemm.moe(*operands, precision=precision, route=choice)
+    expected = fp4gemm.moe(*operands, precision=precision, route="torch").double()
+    row_errors = (y - expected).norm(dim=1) / expected.norm(dim=1)
+    # A flipped rounding of the intermediate can move a rare row further.
+    assert row_errors.quantile(0.98) < 2e-3, choice
+    assert row_errors.max() < 0.1, choice
+    assert all(torch.equal(fp4gemm.moe(*operands, precision=precision, route=choice), y) for _ in range(5))
