@@ -19,7 +19,7 @@ def multiply_into(
 ) -> torch.Tensor:
     """`out = x @ w[matrix].T + bias` in x's dtype, dequantising a few rows of w at a time."""
     with torch.autocast(x.device.type, enabled=False):
-        for rows in row_chunks(*w.shape[-2:], 1 << 19 if x.is_cpu else 1 << 25):
+        for rows in row_chunks(w.shape[-2], w.shape[-1], 1 << 19 if x.is_cpu else 1 << 25):
             product = x @ decode_blocks(*w.read_rows(matrix, rows), x.dtype).T
             out[:, rows] = product if bias is None else product + bias[rows]
     return out

@@ -12,7 +12,7 @@ from fp4gemm.reference import apply_swiglu, local_expert_ids, multiply_into, see
 def input_gradient(grad: torch.Tensor, w: MXFP4Tensor, matrix: int = 0) -> torch.Tensor:
     """`grad @ w[matrix]` in fp32, dequantising a few rows of w at a time."""
     total = grad.new_zeros(len(grad), w.shape[-1], dtype=torch.float32)
-    for rows in row_chunks(*w.shape[-2:], 1 << 24):
+    for rows in row_chunks(w.shape[-2], w.shape[-1], 1 << 24):
         total.addmm_(grad[:, rows].float(), decode_blocks(*w.read_rows(matrix, rows), torch.float32))
     return total
 
