@@ -4,6 +4,7 @@ The constants are microseconds, fitted to 1,200 cold timings of 52 shapes on an 
 and are no prediction of a time.
 """
 
+from fp4gemm.format.hopper_layout import PIECE_BYTES
 from fp4gemm.format.layouts import ceil_div
 from fp4gemm.kernels.hopper.geometry import Pipeline
 from fp4gemm.problem import LinearProblem
@@ -27,7 +28,10 @@ def estimated_us(problem: LinearProblem, pipeline: Pipeline, target: Target) -> 
 
     step_alone = 0.035 * decode + 0.0013 * tokens + 0.16 / pipeline.steps
     step_shared = groups_on_sm * (0.07 * decode + 0.0011 * tokens)
-    k_loop = pipeline.tile_stages * pipeline.steps * max(step_alone, step_shared)
+    token_bytes = 0 if pipeline.fused else 128 * tokens
+    step_bytes = neighbours * pipeline.groups_k * (token_bytes + 2 * PIECE_BYTES * pipeline.groups_n)
+    step_from_l2 = step_bytes / max(60_000, 90_000 * (1 - blocks / target.compute_units / 3))
+    k_loop = pipeline.tile_stages * pipeline.steps * max(step_alone, step_shared, step_from_l2)
     if pipeline.fused:
         compute = 1.25 + waves * (k_loop + 0.097 * pipeline.warp_runs * groups_on_sm)
     else:

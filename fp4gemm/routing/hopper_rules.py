@@ -20,6 +20,7 @@ from fp4gemm.target import Target
 _MEMORY_PACE = 1500
 # Weights in flight beyond this much for each SM only lengthen the memory's queues.
 _USEFUL_WEIGHT_BYTES = 72 * 1024
+_WHOLE_TILE = {"block_m": 64, "block_n": 64, "splits": 1, "groups_k": 1, "resident": 1}
 
 
 def rank_hopper_routes(problem: Problem, target: Target) -> Sequence[str]:
@@ -81,7 +82,10 @@ def _fastest(
             1 + pipeline.is_cramped
         ), config
 
-    tilings = {tuple({**tiling, **dict(given)}.items()): None for tiling in _tilings(problem, target, role)}
+    tilings = {
+        tuple({**_WHOLE_TILE, **tiling, **dict(given)}.items()): None
+        for tiling in _tilings(problem, target, role)
+    }
     return min(
         (cost(_with_loop(dict(tiling), problem, role)) for tiling in tilings), key=lambda pair: pair[0]
     )
@@ -89,14 +93,16 @@ def _fastest(
 
 def _tilings(problem: LinearProblem, target: Target, role: str) -> Iterator[Config]:
     """The tuner's candidates, after some that fit any shape."""
-    whole = {"groups_k": 1, "splits": 1, "resident": 1}
     if role == "gemm":
-        yield {"block_m": _smallest_holding(problem.m, (8, 16, 32, 64)), "block_n": 64, **whole}
-        yield from ({**whole, **tiling} for tiling in two_pass_candidates(problem, target))
+        yield {"block_m": _smallest_holding(problem.m, (8, 16, 32, 64))}
+        yield from two_pass_candidates(problem, target)
         return
     for block_m in 16, 8, 1:
-        splits = min(ceil_div(problem.k, 4 * STEP), 8)
-        yield {"block_m": min(block_m, problem.m), "block_n": 256, **whole, "splits": splits}
+        yield {
+            "block_m": min(block_m, problem.m),
+            "block_n": 256,
+            "splits": min(ceil_div(problem.k, 4 * STEP), 8),
+        }
     yield from split_k_candidates(problem, target)
 
 
