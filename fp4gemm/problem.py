@@ -1,6 +1,5 @@
 """What a call asks for, without its data: all that the router and the kernel builders may depend on."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -10,6 +9,7 @@ import torch
 from fp4gemm.format.rounding import DEFAULT_ROUNDING, Rounding
 from fp4gemm.format.tensor import MXFP4Tensor
 
+_FP32 = torch.finfo(torch.float32)
 PRECISIONS = ("a4w4", "a16w4")
 ACTIVATION_DTYPES = (torch.bfloat16, torch.float16)
 CHUNK_TOKENS = 8192
@@ -29,8 +29,9 @@ class SwiGLU:
             value = getattr(self, name)
             if isinstance(value, bool) or not isinstance(value, int | float):
                 raise TypeError(f"SwiGLU's {name} is {value!r}; it must be a number")
-            if not math.isfinite(value):
-                raise ValueError(f"SwiGLU's {name} is {value}; it must be finite")
+            if value != 0 and not _FP32.tiny <= abs(value) <= _FP32.max:
+                raise ValueError(f"SwiGLU's {name} is {value}; it must be finite, and within float32's range")
+            object.__setattr__(self, name, float(value))
         if self.limit is not None and self.limit <= 0:
             raise ValueError(f"SwiGLU's limit is {self.limit}; it must be positive, or None for no limit")
 

@@ -81,17 +81,28 @@ def write_out(
     x = inputs["x"]
     assert x is not None
     checked_dtype("out", signature_of("out", out), shape, (x.dtype,), x.device)
-    if any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)):
+    if _may_overlap_itself(out):
         raise ValueError(f"out has strides {list(out.stride())}; its elements must not share memory")
     for name, tensor in inputs.items():
         if tensor is not None and _overlaps(_byte_span(out), _byte_span(tensor)):
-            raise ValueError(f"out lies in the same memory as {name}; inputs are never modified")
+            raise ValueError(
+                f"out lies in the same memory as {name}, or is interleaved with it; it must lie apart"
+            )
     if out.is_contiguous() and out.data_ptr() % 16 == 0:
         compute(out)
         return out
     dense = x.new_empty(shape)
     compute(dense)
     return out.copy_(dense)
+
+
+def _may_overlap_itself(tensor: torch.Tensor) -> bool:
+    extent = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < extent:
+            return tensor.numel() > 0
+        extent += (size - 1) * stride
+    return False
 
 
 def _byte_span(tensor: torch.Tensor) -> range:

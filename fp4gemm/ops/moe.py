@@ -142,6 +142,7 @@ def eager_moe(
     if out is None:
         return _run_moe(chunks, operands, x.new_empty(x.shape))
     inputs: dict[str, Any] = {**operands._asdict(), "gate_up": gate_up.data, "down": down.data}
+    inputs |= {"gate_up's scales": gate_up.scales, "down's scales": down.scales}
     return write_out(out, x.shape, inputs, functools.partial(_run_moe, chunks, operands))
 
 

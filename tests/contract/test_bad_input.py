@@ -117,3 +117,18 @@ def test_sizes_past_the_limits_are_refused_before_any_allocation():
         fp4gemm.linear(empty(K).expand(2**31, K), random_weight(N, K))
     with pytest.raises(ValueError, match=r"4097 experts.*at most 4096"):
         fp4gemm.moe(*random_layer(experts=4097, hidden=32, inter=32))
+
+
+def test_out_may_overlap_neither_itself_nor_a_banks_scales():
+    with pytest.raises(ValueError, match="must not share memory"):
+        fp4gemm.linear(normal(M, K), random_weight(N, K), out=empty(M * N).as_strided((M, N), (1, 1)))
+    x, gate_up, down, weights, ids = random_layer(1)
+    out = gate_up.scales.view(-1)[: 2 * HIDDEN].view(torch.bfloat16).view(1, HIDDEN)
+    with pytest.raises(ValueError, match="gate_up's scales"):
+        fp4gemm.moe(x, gate_up, down, weights, ids, out=out)
+
+
+@pytest.mark.parametrize("options", [{"limit": 1e39}, {"alpha": 1e-50}, {"up_offset": float("nan")}])
+def test_swiglu_takes_only_float32_values(options):
+    with pytest.raises(ValueError, match=f"{next(iter(options))} is .*float32"):
+        fp4gemm.SwiGLU(**options)

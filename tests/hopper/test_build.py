@@ -95,6 +95,7 @@ def test_the_rule_fits_any_moe_shape(precision):
         ({"block_m": 128, "steps": 2, "stages": 32}, "shared memory"),
         ({"ahead": True, "stages": 1, "steps": 1}, "hold 2 at once"),
         ({"block_m": 8, "block_n": 64, "steps": 8}, "FP8 sums"),
+        ({"block_m": 80, "block_n": 64, "resident": 4, "fp8": False}, "registers"),
     ],
 )
 def test_an_impossible_config_is_refused_with_its_reason(config, reason):
@@ -114,3 +115,10 @@ def test_binaries_are_kept_on_disk_and_a_compile_error_is_shown(tmp_path, monkey
         uncached(spec.name, "")
     monkeypatch.setattr(runtime, "_run_nvrtc", None)
     assert uncached(spec.name, spec.config) == cubin
+
+
+def test_an_unwritable_cache_is_named(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("FP4GEMM_CACHE", str(tmp_path / "file" / "cache"))
+    with pytest.raises(OSError, match="set FP4GEMM_CACHE"):
+        compile_hopper(dense(1, 24, 64), "direct", fp4gemm.resolve(dense(1, 24, 64), "sm_90").config)

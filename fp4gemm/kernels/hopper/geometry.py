@@ -122,8 +122,12 @@ class Pipeline:
         return next(fitting, replace(self, stages=self.fewest_stages))
 
     @property
+    def _wgmma_sums(self) -> int:
+        return self.block_m // (4 if self.block_m > WIDEST_WGMMA else 2)
+
+    @property
     def registers_needed(self) -> int:
-        fp8_sums = self.block_m // (4 if self.block_m > WIDEST_WGMMA else 2) if self.fp8 else 0
+        fp8_sums = self._wgmma_sums if self.fp8 else 0
         fragments = self.steps * self.batch * (1 + self.ahead) * (16 if self.fp8 else 32)
         return max(self.block_m // 2 + fp8_sums + fragments, 6 * self.warp_runs) + 16
 
@@ -137,11 +141,17 @@ class Pipeline:
         return 56 if self.gather else 24 if self.block_m > WIDEST_WGMMA else 32 if self.groups == 4 else 40
 
     @property
+    def _launch_registers(self) -> int:
+        return REGISTERS_PER_LANE // ((self.groups + 1) * self.resident) // 8 * 8
+
+    @property
     def multiplier_registers(self) -> int:
         """What the multiplying warps take from the loading ones, or 0 if an even share will do."""
-        at_launch = REGISTERS_PER_LANE // ((self.groups + 1) * self.resident) // 8 * 8
-        taken = min(((self.groups + 1) * at_launch - self.loader_registers) // self.groups // 8 * 8, 240)
-        return taken if not self.fused and self.registers_needed + 36 > self._even_registers < taken else 0
+        pool = (self.groups + 1) * self._launch_registers - self.loader_registers
+        taken = min(pool // self.groups // 8 * 8, 240)
+        # ptxas fits each single wgmma into the registers that a thread starts with.
+        can_trade = not self.fused and self._launch_registers >= self._wgmma_sums + 30
+        return taken if can_trade and self.registers_needed + 36 > self._even_registers < taken else 0
 
     @property
     def threads(self) -> int:

@@ -36,10 +36,10 @@ def two_stage_specs(
     bitmap_bytes = config["sort_threads"] // 32 * round_up(problem.m, 1024) // 4
     sort_config = config_header({**staging_constants(problem, up), **sorting})
     activation = {
-        "ALPHA": float(problem.activation.alpha),
+        "ALPHA": problem.activation.alpha,
         "HAS_LIMIT": problem.activation.limit is not None,
-        "LIMIT": float(problem.activation.limit or 0),
-        "UP_OFFSET": float(problem.activation.up_offset),
+        "LIMIT": problem.activation.limit or 0.0,
+        "UP_OFFSET": problem.activation.up_offset,
     }
     row_threads = _row_threads(problem.n)
     threads = 256 if row_threads == 32 else row_threads

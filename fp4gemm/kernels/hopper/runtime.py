@@ -3,8 +3,8 @@
 import functools
 import hashlib
 import os
-import tempfile
 import threading
+import uuid
 from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -80,10 +80,15 @@ def compile_cubin(name: str, config: str) -> bytes:
     if path.exists():
         return path.read_bytes()
     cubin = _run_nvrtc(name, source, headers)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-        file.write(cubin)
-    os.replace(file.name, path)
+    unfinished = path.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished.write_bytes(cubin)
+    except OSError as error:
+        raise OSError(
+            f"cannot keep kernels in {path.parent}: {error}; set FP4GEMM_CACHE to a writable folder"
+        ) from None
+    unfinished.replace(path)
     return cubin
 
 
