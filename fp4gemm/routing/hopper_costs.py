@@ -11,7 +11,7 @@ from fp4gemm.problem import LinearProblem
 from fp4gemm.target import Target
 
 # The share of the SMs that clusters of each size can fill, since a cluster stays within one group of SMs.
-_CLUSTER_FILL = {1: 1.0, 2: 1.0, 3: 0.91, 4: 0.91, 5: 0.84, 6: 0.78, 7: 0.8, 8: 0.91}
+_CLUSTER_FILL = {1: 1.0, 2: 1.0, 3: 0.85, 4: 0.91, 5: 0.84, 6: 0.78, 7: 0.8, 8: 0.91}
 
 
 def blocks_at_once(target: Target, resident: int, cluster: int) -> int:

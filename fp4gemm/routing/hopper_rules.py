@@ -35,7 +35,8 @@ def rank_hopper_routes(problem: Problem, target: Target) -> Sequence[str]:
 def _bucketed(problem: LinearProblem) -> LinearProblem:
     """M rounded up to one of a few sizes an octave, so that a new M seldom needs a new kernel."""
     power = 1 << (problem.m - 1).bit_length()
-    return replace(problem, m=power if power <= 32 else round_up(problem.m, max(power // 8, 16)))
+    step = power if power <= 32 else max(power // 8, 16) if power <= 1024 else power // 16
+    return replace(problem, m=round_up(problem.m, step))
 
 
 def _smallest_holding(count: float, sizes: Sequence[int]) -> int:
