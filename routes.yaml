@@ -63,8 +63,8 @@ sm_90:
        source: measured, us: 5.58, gpu: H100 80GB HBM3, versions: torch 2.11.0+cu130 triton 3.6.0}
     - {m: 32, n: 2880, k: 512, precision: a16w4, route: direct, config: {block_m: 16, block_n: 64, warps_k: 4, steps: 1, evict: true},
        source: measured, us: 6.22, gpu: H100 80GB HBM3, versions: torch 2.11.0+cu130 triton 3.6.0}
-    - {m: 256, n: 3072, k: 1536, route: two_pass, config: {block_m: 128, block_n: 64, splits: 1, groups_k: 1, resident: 1, steps: 3, ahead: false, pace: 1500, fp8: true, evict: true, batch: 1, staging_threads: 512, share_sm: true, stages: 3},
-       source: measured, us: 10.88, gpu: H100 80GB HBM3, versions: torch 2.11.0+cu130 triton 3.6.0}
+    - {m: 256, n: 3072, k: 1536, route: two_pass, config: {block_m: 128, block_n: 64, splits: 1, groups_k: 1, resident: 1, steps: 2, ahead: true, pace: 1500, fp8: true, evict: true, batch: 1, staging_threads: 512, share_sm: true, stages: 5},
+       source: measured, us: 10.66, gpu: H100 80GB HBM3, versions: torch 2.11.0+cu130 triton 3.6.0}
     - {m: 256, n: 3072, k: 1536, precision: a16w4, route: two_pass, config: {block_m: 128, block_n: 64, splits: 1, groups_k: 1, resident: 1, steps: 3, ahead: false, pace: 1500, fp8: true, evict: true, batch: 1, staging_threads: 512, share_sm: true, stages: 2},
        source: measured, us: 13.62, gpu: H100 80GB HBM3, versions: torch 2.11.0+cu130 triton 3.6.0}
     - {m: 32, n: 4096, k: 512, route: direct, config: {block_m: 16, block_n: 64, warps_k: 4, steps: 1, evict: true},

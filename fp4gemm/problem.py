@@ -97,6 +97,11 @@ class MoeOperands(NamedTuple):
     down_bias: torch.Tensor | None = None
     expert_map: torch.Tensor | None = None
 
+    def of_tokens(self, rows: slice) -> "MoeOperands":
+        return self._replace(
+            x=self.x[rows], topk_weights=self.topk_weights[rows], topk_ids=self.topk_ids[rows]
+        )
+
 
 # A launcher is built once for a problem and then writes `out`, its last argument. It is given checked,
 # contiguous tensors on the current device. x and out are 2-D, 16-byte aligned and have at least one row.

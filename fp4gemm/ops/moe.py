@@ -153,7 +153,8 @@ def _run_moe(
     x, result = dense_aligned(x).view(-1, x.shape[-1]), out.view(-1, x.shape[-1])
     weights, ids = (slots.contiguous().view(-1, ids.shape[-1]) for slots in (weights, ids))
     optional = [None if tensor is None else tensor.contiguous() for tensor in optional]
+    dense = MoeOperands(x, gate_up, down, weights, ids, *optional)
     with torch.cuda.device(x.get_device()):
         for rows, launch in chunks:
-            launch(MoeOperands(x[rows], gate_up, down, weights[rows], ids[rows], *optional), result[rows])
+            launch(dense.of_tokens(rows), result[rows])
     return out

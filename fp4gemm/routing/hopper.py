@@ -2,7 +2,7 @@
 
 from fp4gemm.kernels.hopper.geometry import MOST_STAGES, shared_limit
 from fp4gemm.kernels.hopper.pipelines import dense_pipeline, direct_shared_bytes, moe_pipelines
-from fp4gemm.problem import LinearProblem, MoeProblem, Problem
+from fp4gemm.problem import CHUNK_TOKENS, LinearProblem, MoeProblem, Problem
 from fp4gemm.routing.hopper_rules import (
     complete_direct,
     complete_split_k,
@@ -61,6 +61,7 @@ _TWO_STAGE_OPTIONS = {
     "down_teams": range(1, 5),
     "down_turns": range(1, 9),
     "sort_threads": (256, 512, 1024),
+    "chunk": range(256, CHUNK_TOKENS + 1, 256),
     "fp8": _FLAG,
 }
 

@@ -10,7 +10,7 @@ from fp4gemm.format.hopper_layout import PIECE_BYTES, STEP
 from fp4gemm.format.layouts import ceil_div, round_up
 from fp4gemm.kernels.hopper.geometry import Pipeline
 from fp4gemm.kernels.hopper.pipelines import dense_pipeline, moe_pipeline
-from fp4gemm.problem import LinearProblem, MoeProblem, Problem
+from fp4gemm.problem import CHUNK_TOKENS, LinearProblem, MoeProblem, Problem
 from fp4gemm.routing.hopper_costs import blocks_at_once, estimated_us
 from fp4gemm.routing.hopper_search import split_k_candidates, two_pass_candidates
 from fp4gemm.routing.route import Config
@@ -20,6 +20,7 @@ from fp4gemm.target import Target
 _MEMORY_PACE = 1500
 # Weights in flight beyond this much for each SM only lengthen the memory's queues.
 _USEFUL_WEIGHT_BYTES = 72 * 1024
+_CACHED_SUM_BYTES = 30_000_000
 _WHOLE_TILE = {"block_m": 64, "block_n": 64, "splits": 1, "groups_k": 1, "resident": 1}
 
 
@@ -132,6 +133,17 @@ def _with_loop(tiling: Config, problem: LinearProblem, role: str) -> Config:
 
 
 def complete_two_stage(given: Config, problem: MoeProblem, target: Target) -> Config:
+    """Works in chunks whose sums stay in L2, if a chunk still keeps the experts busy."""
+    turns = _two_stage_blocks(given, problem, target)["down_turns"]
+    fitting = _CACHED_SUM_BYTES // (4 * turns * problem.k) // 256 * 256
+    chunk = given.get(
+        "chunk",
+        min(fitting, CHUNK_TOKENS) if fitting * problem.top_k >= 128 * problem.experts else CHUNK_TOKENS,
+    )
+    return {**_two_stage_blocks(given, replace(problem, m=min(problem.m, chunk)), target), "chunk": chunk}
+
+
+def _two_stage_blocks(given: Config, problem: MoeProblem, target: Target) -> Config:
     """A tile holds nearly every routed expert's tokens, and is wide enough for a shared expert's."""
     load = problem.m * problem.top_k / problem.experts
     wanted = min(max(load + 2 * load**0.5, 32 if problem.m <= 256 else 64), problem.m)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from fp4gemm.format.hopper_layout import STEP
 from fp4gemm.format.layouts import ceil_div, round_up
-from fp4gemm.problem import LinearProblem, MoeProblem
+from fp4gemm.problem import CHUNK_TOKENS, LinearProblem, MoeProblem
 from fp4gemm.routing.route import Config
 from fp4gemm.target import Target
 
@@ -130,3 +130,6 @@ def two_stage_variations(config: Config, problem: MoeProblem, target: Target) ->
         yield {**config, "sort_threads": threads}
     for flag in "up_evict", "down_evict":
         yield {**config, flag: not config[flag]}
+    for chunk in 512, 1024, 2048, CHUNK_TOKENS:
+        if problem.m > min(chunk, config["chunk"]):
+            yield {**config, "chunk": chunk}

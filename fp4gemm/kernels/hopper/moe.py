@@ -1,5 +1,6 @@
 """The launcher of `two_stage`: sort and stage, gate/up, stage again, down and sum."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -80,6 +81,21 @@ def two_stage_specs(
 
 
 def build_hopper_two_stage(problem: MoeProblem, target: Target, **config: Any) -> MoeLauncher:
+    starts = range(0, problem.m, config["chunk"])
+    sizes = [min(config["chunk"], problem.m - start) for start in starts]
+    launchers = {m: _build_chunk(replace(problem, m=m), target, config) for m in set(sizes)}
+    if len(starts) == 1:
+        return launchers[problem.m]
+
+    def launch(operands: MoeOperands, out: torch.Tensor) -> None:
+        for start, m in zip(starts, sizes, strict=True):
+            rows = slice(start, start + m)
+            launchers[m](operands.of_tokens(rows), out[rows])
+
+    return launch
+
+
+def _build_chunk(problem: MoeProblem, target: Target, config: dict[str, Any]) -> MoeLauncher:
     up, down = moe_pipelines(problem, config)
     m, inter, hidden, turns = problem.m, problem.n, problem.k, config["down_turns"]
     slots = m * problem.top_k
