@@ -65,6 +65,18 @@ def test_any_dense_config_is_right_memcheck(name, seed):
     assert excess_error(y, seen @ exact_values(*w.to_packed()).T + bias) < 1e-4, choice
 
 
+def test_chunks_give_the_bits_of_separate_calls():
+    banks = [
+        fp4gemm.quantize(torch.randn(shape, device="cuda")).prepare()
+        for shape in [(4, 192, 160), (4, 160, 96)]
+    ]
+    x, weights = torch.randn(600, 160, device="cuda").bfloat16(), torch.rand(600, 2, device="cuda")
+    ids, route = torch.randint(4, (600, 2), device="cuda"), Choice("two_stage", {"chunk": 256, "block_m": 64})
+    chunks = zip(x.split(256), weights.split(256), ids.split(256), strict=True)
+    separate = torch.cat([fp4gemm.moe(part, *banks, *routing, route=route) for part, *routing in chunks])
+    assert torch.equal(fp4gemm.moe(x, *banks, weights, ids, route=route), separate)
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_any_moe_config_is_right_and_repeats_its_bits_memcheck(seed):
     draw, (precision, dtype) = random.Random(seed), PRECISIONS[seed % 4]

@@ -22,8 +22,9 @@ def compiled(monkeypatch):
     return kernels
 
 
+# No other test has these K, so nothing is warm already.
 @pytest.mark.sim
-@pytest.mark.parametrize("make", [lambda: random_linear(56, 352), lambda: random_experts(5, 160, 32)])
+@pytest.mark.parametrize("make", [lambda: random_linear(56, 1376), lambda: random_experts(5, 416, 32)])
 def test_no_size_compiles_after_a_warm_up(make, compiled):
     with fp4gemm.sim.gfx950(execute=False, aiter=False):
         layer = make()
