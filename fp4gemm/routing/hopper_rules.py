@@ -136,10 +136,9 @@ def complete_two_stage(given: Config, problem: MoeProblem, target: Target) -> Co
     """Works in chunks whose sums stay in L2, if a chunk still keeps the experts busy."""
     turns = _two_stage_blocks(given, problem, target)["down_turns"]
     fitting = _CACHED_SUM_BYTES // (4 * turns * problem.k) // 256 * 256
-    chunk = given.get(
-        "chunk",
-        min(fitting, CHUNK_TOKENS) if fitting * problem.top_k >= 128 * problem.experts else CHUNK_TOKENS,
-    )
+    stays_busy = fitting * problem.top_k >= 128 * problem.experts
+    # Under 1,024 tokens, the launches of each further chunk cost more than L2 saves.
+    chunk = given.get("chunk", min(max(fitting, 1024), CHUNK_TOKENS) if stays_busy else CHUNK_TOKENS)
     return {**_two_stage_blocks(given, replace(problem, m=min(problem.m, chunk)), target), "chunk": chunk}
 
 

@@ -1,8 +1,8 @@
 // The `direct` route: one launch that quantises x as it goes, on the bf16 tensor cores.
 //
-// A block computes BLOCK_M tokens x 16 * WARPS_N columns. K is divided among its WARPS_K teams of warps.
-// In a round, a team issues all its loads for ROUND_STEPS steps of 128,
-// rounds that slice of x together, passes it through shared memory, and multiplies.
+// A block computes BLOCK_M tokens x 16 * WARPS_N columns, with K divided among WARPS_K teams of warps. In a
+// round, a team issues all its loads for ROUND_STEPS steps of 128, rounds that slice of x together, passes it
+// through shared memory, and multiplies.
 #include "output.cuh"
 #include "weights.cuh"
 
@@ -23,8 +23,7 @@ struct Arguments {
   i64 tokens;
 };
 
-// The place of an octet in a team's slice, as [step][token group][word][reading lane], free of bank
-// conflicts.
+// An octet's place in a team's slice: [step][token group][word][reading lane], free of bank conflicts.
 DEVICE int slice_index(int step_and_group, int word, int reader) {
   return (step_and_group * 4 + word) * 32 + (reader ^ 2 * word);
 }

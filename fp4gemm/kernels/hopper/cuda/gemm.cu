@@ -1,8 +1,8 @@
 // The second launch of `two_pass`: y = staged tokens x weights, on wgmma.
 //
 // A tile is BLOCK_M tokens x 64 * GROUPS_N columns. Weights start loading while the first launch still runs.
-// With K whole, a block works through many tiles.
-// With K split, among GROUPS_K warpgroups or the SPLITS blocks of a cluster, a block has one tile.
+// With K whole, a block works through many tiles. With K split, among GROUPS_K warpgroups or the SPLITS
+// blocks of a cluster, it has one.
 #include "dense_tile.cuh"
 
 // Tiles are walked in bands of this many token tiles, so that the blocks running together share data in L2.

@@ -103,24 +103,16 @@ DEVICE void load_tile_tokens(const Arguments& args, Ring& ring, ExpertTile tile,
 DEVICE void add_tile(const Arguments& args, Ring& ring, Baton& baton, int warp, const TileNotes& notes,
                      float* lane_sums, bool in_range) {
   ring.wait_until_filled();
-
   const int count = __shfl_sync(ALL_LANES, notes.tile.count, 0);
   const i64 strip = strip_of(notes.tile.expert, warp / 2);
   const BiasPair<BIAS> bias(args.bias, strip * STRIP_ROWS, warp % 2 * 16 + lane_id() / 4 * 2, STRIP_ROWS);
   const RowInfo rows = in_range ? notes.rows[warp][lane_id() / 4] : RowInfo{};
-  WarpTile tile{args.weights,
-                args.staged,
-                strip,
-                rows,
-                warp,
-                count,
-                [&](int token) { return notes.tile.first_row + token; }};
+  auto row_of = [&](int token) { return notes.tile.first_row + token; };
+  WarpTile tile{args.weights, args.staged, strip, rows, warp, count, row_of};
   tile.multiply_narrowest(ring);
-
   tile.to_true_values(notes, count);
 
   const int wanted = in_range ? count : 0;
-
   auto add_fragment = [&](int i, bool whole) {
     const int first = TileNotes::first_token(i);
     const float2 weight = *(const float2*)(notes.weights + first);

@@ -35,8 +35,7 @@ DEVICE float weight_of(const Arguments& args, int slot) {
   return to_float<WEIGHTS>(load_bits<WEIGHTS>(args.weights, slot));
 }
 
-// Calls `use(token, expert, weight)` for this thread's share of the valid slots, with several loads in
-// flight.
+// Calls `use(token, expert, weight)` for this thread's valid slots, with several loads in flight.
 template <typename Use>
 DEVICE void for_each_slot(const Arguments& args, Use use) {
   constexpr int AT_ONCE = 5;

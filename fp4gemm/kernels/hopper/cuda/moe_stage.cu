@@ -1,7 +1,6 @@
 // The third MoE launch: stages the intermediate for the down GEMM, ROW_THREADS threads to a row.
 //
-// It is a launch of its own because a row is normalised by its top scale, and no gate/up block sees a whole
-// row.
+// It has to wait for the whole gate/up launch, since a row is normalised by its top scale.
 #include "schedule.cuh"
 #include "staged.cuh"
 

@@ -2,14 +2,13 @@
 //
 // A block is TEAMS teams of GROUPS_N x GROUPS_K multiplying warpgroups, then the loading warps. Teams take
 // turns at tiles. A stage holds GROUP_STEPS steps for each of the GROUPS_K groups: of BLOCK_M tokens, and of
-// two strips of weights for each of the GROUPS_N. A K that does not fill its last stages meets zero weights
-// there.
+// two strips of weights for each of the GROUPS_N. Stages past the end of K hold zero weights.
 #pragma once
 #include "staged.cuh"
 
 constexpr int TEAM_WARPS = 4 * GROUPS_N * GROUPS_K, MULTIPLYING_WARPS = TEAMS * TEAM_WARPS;
 constexpr int STAGE_STEPS = GROUP_STEPS * GROUPS_K, STAGE_PANELS = STAGE_STEPS * PANELS_PER_STEP;
-constexpr int TILE_STAGES = round_up(ceil_div(STEPS, STAGE_STEPS* SPLITS), BATCH);
+constexpr int TILE_STAGES = round_up(ceil_div(STEPS, (STAGE_STEPS * SPLITS)), BATCH);
 constexpr bool RAGGED_STEPS = TILE_STAGES * STAGE_STEPS * SPLITS != STEPS;
 constexpr int PANEL_BYTES = BLOCK_M * 128, TOKEN_STAGE_BYTES = STAGE_PANELS * PANEL_BYTES;
 constexpr int STRIP_STAGE_BYTES = STAGE_STEPS * PIECE_BYTES,
@@ -68,7 +67,6 @@ struct Ring {
 
   DEVICE int next_filled() {
     wait_until_filled();
-
     return next();
   }
 
@@ -138,8 +136,7 @@ DEVICE void load_tokens(Ring& ring, const StagedTokens& staged, int first_step, 
 }
 
 // A warpgroup loads a tile whose `count` staged rows are listed in `rows`, eight threads to a row and sixteen
-// rows to a pass. Each number of passes has a loop of its own, since tests between the copies halve their
-// rate.
+// rows to a pass. Each number of passes has its own loop, since tests between the copies slow them.
 template <int PASSES = 1, typename StripOf>
 DEVICE void gather_tile(Ring& ring, const Weights& weights, StripOf strip_of, const StagedTokens& staged,
                         const int* rows, int count) {

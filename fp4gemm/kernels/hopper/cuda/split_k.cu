@@ -1,5 +1,4 @@
-// The `split_k` route: one launch that quantises x and multiplies on wgmma, with K cut among a cluster's
-// blocks.
+// The `split_k` route: one launch that quantises x and multiplies on wgmma, with K cut across a cluster.
 //
 // A block has TILE_TOKENS tokens, 64 * GROUPS_N columns and one of SPLITS slices of K. While its weights
 // load, its multiplying warps stage their slice of x in shared memory, normalised by that slice's own top

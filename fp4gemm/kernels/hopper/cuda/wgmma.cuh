@@ -2,8 +2,7 @@
 #pragma once
 #include "config.h"
 
-// sums = a * b, or sums += a * b if `add`. `a` is 64 weight rows; `b` describes WIDTH tokens in shared
-// memory.
+// sums = a * b, plus sums if `add`. `a` is 64 weight rows; `b` describes WIDTH tokens in shared memory.
 template <int WIDTH>
 DEVICE void wgmma(float* sums, const u32 (&a)[4], u64 b, bool add);
 
