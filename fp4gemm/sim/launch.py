@@ -77,6 +77,9 @@ class _Dispatch:
         for line, count in zip(self.kernel.lines, executed, strict=True):
             if count:
                 self.record.instructions[line.mnemonic] += count
+        for region in self.memory.regions.values():
+            if region.traffic:
+                region.traffic.distinct_read = region.distinct_bytes_read()
 
     def _argument_block(self, arguments: Sequence[Argument]) -> bytes:
         metadata = self.kernel.metadata

@@ -15,6 +15,7 @@ Combine = Callable[[np.ndarray, np.ndarray], np.ndarray]
 _REGION_BITS = 40
 # Each starts just under a multiple of 4 GiB, so that address arithmetic which drops a carry goes wrong.
 _REGION_START = (1 << (_REGION_BITS - 1)) - 512
+_CACHE_LINE = 128
 
 
 class Bytes:
@@ -56,6 +57,12 @@ class Region(Bytes):
         self.name = name
         self.base = base
         self.traffic = traffic
+        self._lines_read = np.zeros(-(-data.size // _CACHE_LINE), bool)
+
+    def distinct_bytes_read(self) -> int:
+        """In whole cache lines, counted from the region's first byte."""
+        overhang = -self.data.size % _CACHE_LINE * bool(self._lines_read[-1:].any())
+        return int(np.count_nonzero(self._lines_read)) * _CACHE_LINE - overhang
 
     def offsets(self, addresses: np.ndarray, width: int, writing: bool) -> np.ndarray:
         """Check an access and count it."""
@@ -73,6 +80,8 @@ class Region(Bytes):
             self.traffic.written += width * offsets.size
         else:
             self.traffic.read_by_width[width] += width * offsets.size
+            self._lines_read[offsets // _CACHE_LINE] = True
+            self._lines_read[(offsets + width - 1) // _CACHE_LINE] = True
         return offsets
 
 

@@ -26,6 +26,7 @@ class Traffic:
         self._extent = extent(tensor)
         self.read_by_width: Counter[int] = Counter()
         self.written = 0
+        self.distinct_read = 0
 
     def concerns(self, tensor: torch.Tensor | None) -> bool:
         if tensor is None:
@@ -48,6 +49,10 @@ class _TrafficTotals:
 
     def bytes_read(self, tensor: torch.Tensor | None = None) -> int:
         return self.load_widths(tensor).total()
+
+    def distinct_bytes_read(self, tensor: torch.Tensor | None = None) -> int:
+        """What a perfect cache, emptied between launches, would fetch."""
+        return sum(each.distinct_read for each in self._traffic() if each.concerns(tensor))
 
     def bytes_written(self, tensor: torch.Tensor | None = None) -> int:
         return sum(each.written for each in self._traffic() if each.concerns(tensor))

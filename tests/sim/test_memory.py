@@ -58,6 +58,13 @@ def test_narrow_loads_extend_by_their_sign():
     assert run.bytes_read(x) == 64 * 4
 
 
+@pytest.mark.parametrize(("loaded", "distinct"), [(0, 0), (4, 128), (128, 128), (132, 256), (260, 300)])
+def test_distinct_bytes_are_whole_cache_lines_inside_the_tensor(loaded, distinct):
+    x, out = words(2**31, 75), words(1, 256)
+    run = KERNELS.launch("buffer", x, out, loaded)
+    assert (run.distinct_bytes_read(x), run.distinct_bytes_read(out)) == (distinct, 0)
+
+
 def test_lds_atomics_from_several_waves_are_no_race():
     x, out = words(8, 256), words(1, 256)
     KERNELS.launch("histogram", x, out, 0, threads=256)

@@ -76,7 +76,7 @@ def test_scaled_products_over_the_whole_range_of_scales(tile, shape):
     )
     assert out.isnan().any(1).nonzero().tolist() == [[5]]
     assert run.instructions[f"v_mfma_scale_f32_{shape}_f8f6f4"] == 128 * 64 * 512 // (tile * 2048)
-    assert run.bytes_read(b[0]) == 2 * b[0].nbytes
+    assert (run.bytes_read(b[0]), run.distinct_bytes_read(b[0])) == (2 * b[0].nbytes, b[0].nbytes)
 
 
 @pytest.mark.parametrize(("dtype", "name"), [(torch.bfloat16, "bf16"), (torch.float16, "fp16")])
@@ -170,3 +170,4 @@ def test_diverging_programs_reach_past_4_gib_in_place():
     expected[1::3] = -1
     assert torch.equal(out, expected)
     assert run.bytes_read(table) == 512 * len(rows)
+    assert run.distinct_bytes_read(table) == 512 * len(rows.unique())
