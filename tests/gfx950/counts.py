@@ -2,17 +2,18 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 from unittest import mock
 
 import torch
 
 import fp4gemm
-from fp4gemm import LinearProblem, MoeProblem
+from fp4gemm import LinearProblem
 from fp4gemm.kernels.triton.specs import Tiling
+from fp4gemm.leaderboard.boards import MOE_BOARD
 from tests.gfx950.calls import CONTEST_SHAPES, moe_operands, random_weight
 
 FUSED_SHAPES = CONTEST_SHAPES[:5]
-MOE_SHAPES = [(16, 257, 256), (128, 257, 256), (16, 33, 512), (512, 33, 512)]
 
 
 @contextmanager
@@ -38,18 +39,33 @@ def benchmark_routing(tokens, experts, top_k=9):
     return torch.cat([routed, torch.full((tokens, 1), experts - 1)], 1)
 
 
+def token_tiles(ids, choice):
+    return (ids.flatten().bincount() / choice.config["busy_block_m"]).ceil().sum().int().item()
+
+
+class Reads(NamedTuple):
+    weights: int
+    other: int
+
+
 def moe_traffic(operands, choice):
-    """The output, the number of token tiles, and the bytes read: of weights, and of everything else."""
+    """The output, the number of token tiles, the bytes that lanes load, and the distinct ones among them."""
     _, gate_up, down, _, ids = operands
     with fp4gemm.sim.gfx950() as run:
         y = fp4gemm.moe(*operands, route=choice)
-    tiles = (ids.flatten().bincount() / choice.config["busy_block_m"]).ceil().sum().int().item()
-    weights = sum(run.bytes_read(part) for bank in (gate_up, down) for part in (bank.data, bank.scales))
-    return y, tiles, weights, run.bytes_read() - weights
+
+    def reads(count):
+        weights = sum(count(part) for bank in (gate_up, down) for part in (bank.data, bank.scales))
+        return Reads(weights, count() - weights)
+
+    return y, token_tiles(ids, choice), reads(run.bytes_read), reads(run.distinct_bytes_read)
 
 
-def print_tables():
-    torch.manual_seed(0)
+def expert_bytes(inter, hidden):
+    return 3 * inter * hidden * 17 // 32
+
+
+def print_linear_table():
     print("| M, N, K | Route | VALU | With software quantiser | Ratio | Weight reads | M tiles |")
     for m, n, k in FUSED_SHAPES:
         x, w = torch.randn(m, k).bfloat16(), random_weight(n, k)
@@ -63,16 +79,21 @@ def print_tables():
         counts = f"{ours:,} | {software:,} | {ours / software:.2f} | {reads:.2f}"
         print(f"| {m}, {n}, {k} | `{choice.route}` | {counts} | {-(-m // choice.config['block_m'])} |")
 
-    print(
-        "\n| Tokens, E, I | Active experts | Token tiles | Weights read, in experts | MB | Other reads, MB |"
-    )
-    for tokens, experts, inter in MOE_SHAPES:
-        ids = benchmark_routing(tokens, experts)
-        choice = fp4gemm.resolve(MoeProblem(tokens, inter, 7168, experts, 9, layout="aiter"), "gfx950")
-        _, tiles, weights, other = moe_traffic(moe_operands(ids, experts, inter, 7168), choice)
-        counts = f"{weights / (3 * inter * 7168 * 17 // 32):.2f} | {weights / 1e6:.1f} | {other / 1e6:.1f}"
-        print(f"| {tokens}, {experts}, {inter} | {len(ids.unique())} | {tiles} | {counts} |", flush=True)
+
+def print_moe_table():
+    print("| Tokens, E, I | Active experts | Token tiles | Weights loaded, in experts ", end="")
+    print("| Loaded MB: weights | other | Distinct MB: weights | other |")
+    for problem in MOE_BOARD.benchmarks:
+        torch.manual_seed(0)
+        tokens, experts, inter, hidden = problem.m, problem.experts, problem.n, problem.k
+        ids, choice = benchmark_routing(tokens, experts), fp4gemm.resolve(problem, "gfx950")
+        _, tiles, loaded, distinct = moe_traffic(moe_operands(ids, experts, inter, hidden), choice)
+        counts = f"{len(ids.unique())} | {tiles} | {loaded.weights / expert_bytes(inter, hidden):.2f}"
+        megabytes = " | ".join(f"{count / 1e6:.0f}" for count in (*loaded, *distinct))
+        print(f"| {tokens}, {experts}, {inter} | {counts} | {megabytes} |", flush=True)
 
 
 if __name__ == "__main__":
-    print_tables()
+    print_linear_table()
+    print()
+    print_moe_table()

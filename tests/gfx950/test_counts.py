@@ -12,9 +12,11 @@ from tests.gfx950.calls import CONTEST_SHAPES, exact_product, launch_on_blanks, 
 from tests.gfx950.counts import (
     FUSED_SHAPES,
     benchmark_routing,
+    expert_bytes,
     moe_traffic,
     simulate_linear,
     software_quantiser,
+    token_tiles,
 )
 from tests.support import excess_error
 
@@ -70,11 +72,36 @@ def test_moe_reads_an_active_expert_once_for_each_token_tile_and_little_else():
     """A benchmark row with its true I, its 16 tokens sent to few of the experts, and H cut."""
     choice = fp4gemm.resolve(MoeProblem(16, 256, 7168, 257, 9, layout="aiter"), "gfx950")
     operands = moe_operands(benchmark_routing(16, 65) * 2, 129, 256, 1024)
-    y, tiles, weights, other = moe_traffic(operands, choice)
+    y, tiles, loaded, distinct = moe_traffic(operands, choice)
     assert torch.allclose(y, fp4gemm.moe(*operands), rtol=2**-7, atol=1e-6)
     assert tiles == len(operands[-1].unique()) < 65
-    assert weights == tiles * 3 * 256 * 1024 * 17 // 32
-    assert other < weights / 10
+    assert loaded.weights == distinct.weights == tiles * expert_bytes(256, 1024)
+    assert loaded.other < loaded.weights / 10
+
+
+@pytest.mark.slow
+def test_busy_experts_read_only_weights_activations_and_the_fp32_rows():
+    """A benchmark row with its true I and its load on each expert, and the rest cut."""
+    tokens, experts, top_k, inter, hidden = 256, 5, 3, 512, 1024
+    choice = fp4gemm.resolve(MoeProblem(512, inter, 7168, 33, 9, layout="aiter"), "gfx950")
+    operands = moe_operands(benchmark_routing(tokens, experts, top_k), experts, inter, hidden)
+    x, gate_up, down, _, ids = operands
+    with fp4gemm.sim.gfx950() as run:
+        y = fp4gemm.moe(*operands, route=choice)
+    assert torch.allclose(y, fp4gemm.moe(*operands), rtol=2**-7, atol=1e-6)
+
+    slots, tiles, config = ids.numel(), token_tiles(ids, choice), choice.config
+    assert tiles > experts
+    weights = tiles * (gate_up.data[0].nbytes + down.data[0].nbytes)
+    # A slot's codes are loaded again for each tile of weights.
+    codes = slots * inter * hidden * (2 / config["block_n"] + 1 / config["down_block_n"]) / 2
+    rows = slots * hidden * 4
+    assert run.load_widths()[16] == weights + x.nbytes + codes + rows
+
+    banks = sum(part.nbytes for bank in (gate_up, down) for part in (bank.data, bank.scales))
+    quantised = (x.numel() + slots * inter) * 17 // 32
+    index_bytes = run.distinct_bytes_read() - (banks + x.nbytes + quantised + rows)
+    assert 0 < index_bytes < 5 * 4 * slots  # four arrays with an entry for each slot, and the tiles
 
 
 LIGHT_AND_BUSY = Choice(
