@@ -45,32 +45,45 @@ class Comparison:
     # Runs first in each worker process.
     setup: Callable[[], object] | None = None
 
-    def run(self, shapes: Sequence[tuple[str, Problem, str]], progress: Progress) -> list[dict[str, Any]]:
-        """A record for each (suite, problem, expert load)."""
+    def run(
+        self,
+        shapes: Sequence[tuple[str, Problem, str]],
+        progress: Progress,
+        after_each_shape: Callable[[list[dict[str, Any]]], None],
+    ) -> list[dict[str, Any]]:
+        """A record for each (suite, problem, expert load). `after_each_shape` sees them fill up."""
         records = [self._blank_record(*shape) for shape in shapes]
-        cells = [
-            (Entry(problem, load, name), record)
+        rows = [
+            (self._entries(problem, load), record)
             for (_, problem, load), record in zip(shapes, records, strict=True)
-            for name in self.contenders
-            if name not in peers_here() or problem.op in peers_here()[name].builders
         ]
-        self._compile([entry for entry, _ in cells], progress)
-        for process in range(self.processes):
-            with contextlib.closing(Worker(self.setup)) as worker:
-                stage = f"timing {process + 1}/{self.processes}"
-                for entry, record in progress.track(cells, description=stage):
-                    if us := self._ask(worker, _time_entry, entry, record, self.repeats):
-                        record["runs"].setdefault(entry.contender, []).append(round(us, 3))
+        self._compile([entry for entries, _ in rows for entry in entries], progress)
+        phases = {f"timing {index + 1}/{self.processes}": self._time for index in range(self.processes)}
         if self.stages:
+            phases["profiling"] = self._profile
+        for description, measure in phases.items():
             with contextlib.closing(Worker(self.setup)) as worker:
-                ours = [cell for cell in cells if cell[0].contender in PRECISIONS]
-                for entry, record in progress.track(ours, description="profiling"):
-                    if launches := self._ask(worker, _profile_entry, entry, record):
-                        record["stages"][entry.contender] = launches
-        for record in records:
-            sound = {name: runs for name, runs in record["runs"].items() if name not in record["failures"]}
-            record["us"] = {name: statistics.median(runs) for name, runs in sound.items()}
+                for entries, record in progress.track(rows, description=description):
+                    measure(worker, entries, record)
+                    after_each_shape(records)
         return records
+
+    def _entries(self, problem: Problem, load: str) -> list[Entry]:
+        peers = peers_here()
+        able = (name for name in self.contenders if name not in peers or problem.op in peers[name].builders)
+        return [Entry(problem, load, name) for name in able]
+
+    def _time(self, worker: Worker, entries: list[Entry], record: dict[str, Any]) -> None:
+        for entry in entries:
+            if us := self._ask(worker, _time_entry, entry, record, self.repeats):
+                record["runs"].setdefault(entry.contender, []).append(round(us, 3))
+        sound = {name: runs for name, runs in record["runs"].items() if name not in record["failures"]}
+        record["us"] = {name: statistics.median(runs) for name, runs in sound.items()}
+
+    def _profile(self, worker: Worker, entries: list[Entry], record: dict[str, Any]) -> None:
+        for entry in (entry for entry in entries if entry.contender in PRECISIONS):
+            if launches := self._ask(worker, _profile_entry, entry, record):
+                record["stages"][entry.contender] = launches
 
     def _blank_record(self, suite: str, problem: Problem, load: str) -> dict[str, Any]:
         routes = {}

@@ -123,6 +123,8 @@ def stage_tables(results: dict[str, Any]) -> Iterator[Table]:
 
 
 def notes(results: dict[str, Any]) -> Iterator[str]:
+    if results.get("cut_short"):
+        yield "This run was cut short: a shape may have no time, or one from fewer processes."
     yield from (f"{name} is missing: {reason}" for name, reason in results["missing"].items())
     for record in results["results"]:
         for name, failure in record["failures"].items():

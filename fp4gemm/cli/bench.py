@@ -62,11 +62,19 @@ def bench(
         ours = dict.fromkeys(map(str, precision or [Precision.a4w4]))
         contenders = [*ours, *(name for name, why in found.items() if not why)]
         comparison = Comparison(contenders, repeats, processes, stages, jobs or DEFAULT_JOBS, timeout)
+        heading = _heading(comparison, {name: why for name, why in found.items() if why})
+
+        def keep_so_far(records: list[report.Record]) -> None:
+            if json_file:
+                _save(_partial_file(json_file), heading | {"cut_short": True, "results": records})
+
         with progress_bars() as progress:
-            records = comparison.run([(s, replace(p, layout=layout), how) for s, p, how in shapes], progress)
-        results = _results(comparison, records, {name: why for name, why in found.items() if why})
+            prepared = [(suite, replace(problem, layout=layout), how) for suite, problem, how in shapes]
+            results = heading | {"results": comparison.run(prepared, progress, keep_so_far)}
     if json_file:
-        save_json(json_file, results | {"summary": report.summarise(results)})
+        _save(json_file, results)
+        if not saved:
+            _partial_file(json_file).unlink()
     _show_results(results)
     if plot:
         save_plot(results, plot)
@@ -84,7 +92,16 @@ def _shapes(names: list[str], tokens: str | None, loads: list[Load]) -> list[tup
     return list(dict.fromkeys(shapes))
 
 
-def _results(comparison: Comparison, records: list[report.Record], missing: dict[str, str]) -> dict[str, Any]:
+def _partial_file(json_file: Path) -> Path:
+    """A name of its own, so that a run which is stopped spoils no earlier results."""
+    return json_file.with_name(f"{json_file.name}.partial")
+
+
+def _save(path: Path, results: dict[str, Any]) -> None:
+    save_json(path, results | {"summary": report.summarise(results)})
+
+
+def _heading(comparison: Comparison, missing: dict[str, str]) -> dict[str, Any]:
     machine = describe_machine()
     for name in "fp4gemm", "humming-kernels", "amd-aiter":
         if version := installed_version(name):
@@ -97,7 +114,6 @@ def _results(comparison: Comparison, records: list[report.Record], missing: dict
         "processes": comparison.processes,
         "contenders": comparison.contenders,
         "missing": missing,
-        "results": records,
     }
 
 

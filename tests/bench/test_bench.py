@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from fp4gemm.bench import report
+from fp4gemm.bench import comparison, report
+from fp4gemm.bench.workers import Worker
 from tests.cli.invoke import invoke
 
 
@@ -35,6 +36,28 @@ def test_times_ours_beside_the_peers_that_are_there_and_right(use_kernels):
     assert results["summary"]["moe shapes"]["speedup"] == pytest.approx({"a4w4": 1.5, "a16w4": 3})
     assert results["results"][0]["runs"]["a4w4"] == [10, 10]
     assert output.endswith(invoke("bench --from b.json"))
+    assert "cut short" not in output and not Path("b.json.partial").exists()
+
+
+def test_a_stopped_run_keeps_its_finished_shapes_and_the_earlier_file(use_kernels, monkeypatch):
+    use_kernels("usual")
+    call = Worker.call
+
+    def interrupted(worker, function, entry, *args, **options):
+        if function is comparison._time_entry and (entry.problem.m, entry.contender) == (2, "nimble"):
+            raise KeyboardInterrupt
+        return call(worker, function, entry, *args, **options)
+
+    monkeypatch.setattr(Worker, "call", interrupted)
+    Path("b.json").write_text("earlier")
+    invoke("bench 4x64x256 8x32x64x5x3 --m 1,2,3,4 --jobs 1 --json b.json", 130)
+    assert Path("b.json").read_text() == "earlier"
+
+    output = invoke("bench --from b.json.partial --plot b.svg")
+    assert "cut short" in output and "Mx64x256" in Path("b.svg").read_text()
+    assert cells(output, "1x64x256")[:6] == ["10.00", "30.00", "15.00", "failed", "5.00", "1.50x"]
+    # Half a shape's peers would flatter us, and so might a mean of some of the shapes.
+    assert cells(output, "2x64x256")[:6] == cells(output, "geomean")[:6] == ["-"] * 6
 
 
 @pytest.mark.parametrize("kernel", ["skips_k_tail", "crashes"])
