@@ -6,12 +6,14 @@ CHECKPOINT is an MXFP4 Llama, Qwen3 or Qwen3-MoE model. Without one, a small ran
 and compared with itself on one rank. With no GPU the ranks are CPU processes.
 """
 
+import gc
 import os
 import sys
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if transformers imports it later, its default arguments keep the group alive
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import parallelize_module
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3MoeConfig
@@ -85,8 +87,10 @@ def main(checkpoint: str | None = None, prompt: str = "The capital of France is"
         result = tokenizer.decode(generated)
     if dist.get_rank() == 0:
         print(result)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    # The group's threads stop only once no mesh holds it. If they outlive Python, they can abort the process.
+    gc.collect()
+    dist.destroy_process_group()

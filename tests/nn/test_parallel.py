@@ -87,10 +87,20 @@ def test_cuts_fall_on_blocks():
         fp4gemm.nn.RowParallel(unit=48)
 
 
+# A gloo thread that is left over aborts only some runs, so this looks for the thread itself.
+RUN_AND_LEAVE_NO_THREAD = """
+import pathlib, runpy, sys
+runpy.run_path(sys.argv.pop(), run_name="__main__")
+threads = [name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")]
+assert "gloo" not in str(threads), threads
+"""
+
+
 @pytest.mark.slow
-def test_the_example_starts_with_torchrun():
+def test_the_example_starts_with_torchrun_and_ends_cleanly():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*torchrun, "--nproc-per-node=2", ROOT / "examples/parallel_generate.py"]
+    rank = [sys.executable, "-c", RUN_AND_LEAVE_NO_THREAD, ROOT / "examples/parallel_generate.py"]
+    command = [*torchrun, "--nproc-per-node=2", "--no-python", *rank]
     output = subprocess.check_output(command, env=ON_CPUS, text=True, timeout=600)
     (percent,) = re.findall(r"on 2 ranks the logits differ from one rank's by ([\d.]+)%", output)
     assert float(percent) < 2
