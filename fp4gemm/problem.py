@@ -1,7 +1,7 @@
 """What a call asks for, without its data: all that the router and the kernel builders may depend on."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -97,13 +97,26 @@ class MoeOperands(NamedTuple):
     down_bias: torch.Tensor | None = None
     expert_map: torch.Tensor | None = None
 
-    def of_tokens(self, rows: slice) -> "MoeOperands":
-        return self._replace(
-            x=self.x[rows], topk_weights=self.topk_weights[rows], topk_ids=self.topk_ids[rows]
-        )
-
 
 # A launcher is built once for a problem and then writes `out`, its last argument. It is given checked,
 # contiguous tensors on the current device. x and out are 2-D, 16-byte aligned and have at least one row.
 LinearLauncher = Callable[[torch.Tensor, MXFP4Tensor, torch.Tensor | None, torch.Tensor], None]
 MoeLauncher = Callable[[MoeOperands, torch.Tensor], None]
+
+
+def build_in_chunks(
+    problem: MoeProblem, step: int, build: Callable[[MoeProblem], MoeLauncher]
+) -> MoeLauncher:
+    """A launcher that works `step` tokens at a time, with one from `build` for each size of chunk."""
+    sizes = {start: min(step, problem.m - start) for start in range(0, problem.m, step)}
+    launchers = {m: build(replace(problem, m=m)) for m in {*sizes.values()}}
+    if len(sizes) == 1:
+        return launchers[problem.m]
+
+    def launch(operands: MoeOperands, out: torch.Tensor) -> None:
+        x, gate_up, down, weights, ids, *optional = operands
+        for start, m in sizes.items():
+            rows = slice(start, start + m)
+            launchers[m](MoeOperands(x[rows], gate_up, down, weights[rows], ids[rows], *optional), out[rows])
+
+    return launch

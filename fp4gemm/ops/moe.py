@@ -1,7 +1,6 @@
 """The eager `moe`. Long inputs are worked in chunks of tokens, which bounds every route's scratch."""
 
 import functools
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,7 +20,15 @@ from fp4gemm.ops.checks import (
     write_out,
 )
 from fp4gemm.ops.planning import PLANS_KEPT, build_launcher, routing_state
-from fp4gemm.problem import PLAIN_SWIGLU, MoeLauncher, MoeOperands, MoeProblem, SwiGLU, chunk_tokens
+from fp4gemm.problem import (
+    PLAIN_SWIGLU,
+    MoeLauncher,
+    MoeOperands,
+    MoeProblem,
+    SwiGLU,
+    build_in_chunks,
+    chunk_tokens,
+)
 from fp4gemm.routing.route import Choice
 
 MOST_EXPERTS = 4096
@@ -108,13 +115,10 @@ def plan_moe(
     activation: SwiGLU,
     route: str | Choice | None,
     state: Any,
-) -> tuple[tuple[slice, MoeLauncher], ...]:
-    """Each chunk of tokens, with its launcher."""
+) -> MoeLauncher:
     problem = check_moe(signatures, precision, rounding, activation)
-    step = chunk_tokens(problem.top_k)
-    sizes = {start: min(step, problem.m - start) for start in range(0, problem.m, step)}
-    launchers = {m: build_launcher(replace(problem, m=m), signatures[0][2], route) for m in {*sizes.values()}}
-    return tuple((slice(start, start + m), launchers[m]) for start, m in sizes.items())
+    device, step = signatures[0][2], chunk_tokens(problem.top_k)
+    return build_in_chunks(problem, step, lambda chunk: build_launcher(chunk, device, route))
 
 
 def eager_moe(
@@ -138,23 +142,19 @@ def eager_moe(
         raise TypeError(f"activation is {describe(activation)}; it must be an fp4gemm.SwiGLU")
     operands = MoeOperands(x, gate_up, down, topk_weights, topk_ids, gate_up_bias, down_bias, expert_map)
     signatures = moe_signatures(operands)
-    chunks = plan_moe(signatures, precision, rounding, activation, route, routing_state(x.device))
+    launch = plan_moe(signatures, precision, rounding, activation, route, routing_state(x.device))
     if out is None:
-        return _run_moe(chunks, operands, x.new_empty(x.shape))
+        return _run_moe(launch, operands, x.new_empty(x.shape))
     inputs: dict[str, Any] = {**operands._asdict(), "gate_up": gate_up.data, "down": down.data}
     inputs |= {"gate_up's scales": gate_up.scales, "down's scales": down.scales}
-    return write_out(out, x.shape, inputs, functools.partial(_run_moe, chunks, operands))
+    return write_out(out, x.shape, inputs, functools.partial(_run_moe, launch, operands))
 
 
-def _run_moe(
-    chunks: tuple[tuple[slice, MoeLauncher], ...], operands: MoeOperands, out: torch.Tensor
-) -> torch.Tensor:
+def _run_moe(launch: MoeLauncher, operands: MoeOperands, out: torch.Tensor) -> torch.Tensor:
     x, gate_up, down, weights, ids, *optional = operands
     x, result = dense_aligned(x).view(-1, x.shape[-1]), out.view(-1, x.shape[-1])
     weights, ids = (slots.contiguous().view(-1, ids.shape[-1]) for slots in (weights, ids))
     optional = [None if tensor is None else tensor.contiguous() for tensor in optional]
-    dense = MoeOperands(x, gate_up, down, weights, ids, *optional)
     with torch.cuda.device(x.get_device()):
-        for rows, launch in chunks:
-            launch(dense.of_tokens(rows), result[rows])
+        launch(MoeOperands(x, gate_up, down, weights, ids, *optional), result)
     return out

@@ -1,6 +1,5 @@
 """The launcher of `two_stage`: sort and stage, gate/up, stage again, down and sum."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from fp4gemm.format.layouts import ceil_div, round_up
 from fp4gemm.kernels.hopper.pipelines import moe_pipelines
 from fp4gemm.kernels.hopper.runtime import KernelSpec, Launch, config_header
 from fp4gemm.kernels.hopper.shared_specs import Scratch, pipeline_spec, staging_constants, staging_threads
-from fp4gemm.problem import MoeLauncher, MoeOperands, MoeProblem
+from fp4gemm.problem import MoeLauncher, MoeOperands, MoeProblem, build_in_chunks
 from fp4gemm.target import Target
 
 WARP_STAGED_K = 2048  # one warp stages a row up to this length
@@ -81,18 +80,7 @@ def two_stage_specs(
 
 
 def build_hopper_two_stage(problem: MoeProblem, target: Target, **config: Any) -> MoeLauncher:
-    starts = range(0, problem.m, config["chunk"])
-    sizes = [min(config["chunk"], problem.m - start) for start in starts]
-    launchers = {m: _build_chunk(replace(problem, m=m), target, config) for m in set(sizes)}
-    if len(starts) == 1:
-        return launchers[problem.m]
-
-    def launch(operands: MoeOperands, out: torch.Tensor) -> None:
-        for start, m in zip(starts, sizes, strict=True):
-            rows = slice(start, start + m)
-            launchers[m](operands.of_tokens(rows), out[rows])
-
-    return launch
+    return build_in_chunks(problem, config["chunk"], lambda chunk: _build_chunk(chunk, target, config))
 
 
 def _build_chunk(problem: MoeProblem, target: Target, config: dict[str, Any]) -> MoeLauncher:
