@@ -22,12 +22,13 @@ from fp4gemm.bench.tuner import (
     try_candidate,
     winner,
 )
+from fp4gemm.files import write_atomically
 from fp4gemm.format.tensor import prepared_layout
 from fp4gemm.problem import MoeProblem, Problem, chunk_tokens
 from fp4gemm.routing.route import Choice
 from fp4gemm.routing.table import Row
 from fp4gemm.routing.table_checks import check_row, route_of, shared_sizes
-from fp4gemm.routing.table_edit import save_row, write_atomically
+from fp4gemm.routing.table_edit import save_row
 from fp4gemm.routing.table_files import SHIPPED_TABLE, read_rows, shipped_rows
 from fp4gemm.routing.table_format import label
 from fp4gemm.target import Target

@@ -1,14 +1,12 @@
 """Puts a row into a table's text, and leaves every other byte as its author wrote it."""
 
-import os
 import re
-import shutil
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 import yaml
 
+from fp4gemm.files import write_atomically
 from fp4gemm.routing.table import Row
 from fp4gemm.routing.table_checks import row_problems, shared_sizes, sizes_outside
 from fp4gemm.routing.table_files import parse_rows, read_table_bytes
@@ -23,20 +21,6 @@ def save_row(path: Path, row: Row) -> None:
     """Adds the row to a table file, made if need be. Older rows keep whatever it does not cover."""
     content = read_table_bytes(path) if path.exists() else NEW_TABLE
     write_atomically(path, with_row(content, str(path), row))
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old file or the new one, never a part. A link stays a link, and the mode is kept."""
-    path = path.resolve()
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
-        draft = Path(folder, path.name)
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
 
 
 def with_row(content: bytes, name: str, row: Row) -> bytes:

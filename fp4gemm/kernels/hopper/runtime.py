@@ -4,7 +4,6 @@ import functools
 import hashlib
 import os
 import threading
-import uuid
 from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +12,8 @@ from typing import Any
 
 import torch
 from cuda.bindings import driver, nvrtc
+
+from fp4gemm.files import write_atomically
 
 SOURCES = Path(__file__).parent / "cuda"
 _OPTIONS = [b"--gpu-architecture=sm_90a", b"--std=c++17", b"--device-as-default-execution-space"]
@@ -80,15 +81,13 @@ def compile_cubin(name: str, config: str) -> bytes:
     if path.exists():
         return path.read_bytes()
     cubin = _run_nvrtc(name, source, headers)
-    unfinished = path.with_suffix(f".{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished.write_bytes(cubin)
+        write_atomically(path, cubin)
     except OSError as error:
         raise OSError(
             f"cannot keep kernels in {path.parent}: {error}; set FP4GEMM_CACHE to a writable folder"
         ) from None
-    unfinished.replace(path)
     return cubin
 
 
