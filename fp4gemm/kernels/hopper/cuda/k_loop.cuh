@@ -8,6 +8,8 @@
 #include "wgmma.cuh"
 
 constexpr int BATCH_STEPS = BATCH * GROUP_STEPS, BATCHES = TILE_STAGES / BATCH;
+// The steps of a tile's last batch that lie inside K, if they are the same for every warpgroup.
+constexpr int LAST_BATCH_STEPS = SPLITS * GROUPS_K == 1 ? STEPS - (BATCHES - 1) * BATCH_STEPS : BATCH_STEPS;
 constexpr int STEP_MMAS = 4 * PANELS_PER_STEP;
 
 // The decoded weights of one batch, and the slots that it holds.
@@ -81,6 +83,7 @@ struct KLoop {
     }
   }
 
+  template <int LIVE_STEPS = BATCH_STEPS>
   DEVICE void multiply(Batch& batch, Batch* next) {
     float fp8_sums[SLICE / 2];
     UNROLL for (int slice = 0; slice < SLICES; slice++) {
@@ -88,6 +91,7 @@ struct KLoop {
       float* slice_sums = sums + slice * SLICE / 2;
       UNROLL for (int index = 0; index < BATCH_STEPS; index++) {
         if (decodes) decode(batch, index);
+        if (index >= LIVE_STEPS) continue;
         if (decodes || index == 0) wgmma_fence();
         issue(FP8 ? fp8_sums : slice_sums, batch, index, slice);
       }
@@ -117,13 +121,15 @@ struct KLoop {
         multiply(odd, &even);
       }
       if (BATCHES % 2 == 0) multiply(even, &odd);
-      multiply(BATCHES % 2 == 0 ? odd : even, nullptr);
+      multiply<LAST_BATCH_STEPS>(BATCHES % 2 == 0 ? odd : even, nullptr);
     } else {
       // Without a loop round a lone batch, ptxas runs its wgmmas one at a time. It cannot know that z is 1.
-      const int batches = BATCHES > 1 ? BATCHES : gridDim.z;
+      constexpr int WHOLE = BATCHES > 1 && LAST_BATCH_STEPS < BATCH_STEPS ? BATCHES - 1 : BATCHES;
+      const int batches = WHOLE > 1 ? WHOLE : gridDim.z;
       int done = 0;
       ROLLED do multiply(even, nullptr);
       while (++done < batches);
+      if (WHOLE < BATCHES) multiply<LAST_BATCH_STEPS>(even, nullptr);
     }
   }
 };

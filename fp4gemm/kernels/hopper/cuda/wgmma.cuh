@@ -26,9 +26,12 @@ DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 #define SUMS_48 SUMS_32, SUMS_FROM(16), SUMS_FROM(20)
 #define SUMS_64 SUMS_48, SUMS_FROM(24), SUMS_FROM(28)
 #define SUMS_80 SUMS_64, SUMS_FROM(32), SUMS_FROM(36)
-#define SUMS_96 SUMS_80, SUMS_FROM(40), SUMS_FROM(44)
-#define SUMS_112 SUMS_96, SUMS_FROM(48), SUMS_FROM(52)
-#define SUMS_128 SUMS_112, SUMS_FROM(56), SUMS_FROM(60)
+#define SUMS_88 SUMS_80, SUMS_FROM(40)
+#define SUMS_96 SUMS_88, SUMS_FROM(44)
+#define SUMS_104 SUMS_96, SUMS_FROM(48)
+#define SUMS_112 SUMS_104, SUMS_FROM(52)
+#define SUMS_120 SUMS_112, SUMS_FROM(56)
+#define SUMS_128 SUMS_120, SUMS_FROM(60)
 #define SUMS_144 SUMS_128, SUMS_FROM(64), SUMS_FROM(68)
 #define SUMS_160 SUMS_144, SUMS_FROM(72), SUMS_FROM(76)
 #define NAMES_8 "%0, %1, %2, %3"
@@ -37,9 +40,12 @@ DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 #define NAMES_48 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define NAMES_64 NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_80 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define NAMES_96 NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
-#define NAMES_112 NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
-#define NAMES_128 NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_88 NAMES_80 ", %40, %41, %42, %43"
+#define NAMES_96 NAMES_88 ", %44, %45, %46, %47"
+#define NAMES_104 NAMES_96 ", %48, %49, %50, %51"
+#define NAMES_112 NAMES_104 ", %52, %53, %54, %55"
+#define NAMES_120 NAMES_112 ", %56, %57, %58, %59"
+#define NAMES_128 NAMES_120 ", %60, %61, %62, %63"
 #define NAMES_144 NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
 #define NAMES_160 NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
 
@@ -63,8 +69,11 @@ DEFINE_WGMMA(32, "{%16, %17, %18, %19}, %20", "%21")
 DEFINE_WGMMA(48, "{%24, %25, %26, %27}, %28", "%29")
 DEFINE_WGMMA(64, "{%32, %33, %34, %35}, %36", "%37")
 DEFINE_WGMMA(80, "{%40, %41, %42, %43}, %44", "%45")
+DEFINE_WGMMA(88, "{%44, %45, %46, %47}, %48", "%49")
 DEFINE_WGMMA(96, "{%48, %49, %50, %51}, %52", "%53")
+DEFINE_WGMMA(104, "{%52, %53, %54, %55}, %56", "%57")
 DEFINE_WGMMA(112, "{%56, %57, %58, %59}, %60", "%61")
+DEFINE_WGMMA(120, "{%60, %61, %62, %63}, %64", "%65")
 DEFINE_WGMMA(128, "{%64, %65, %66, %67}, %68", "%69")
 DEFINE_WGMMA(144, "{%72, %73, %74, %75}, %76", "%77")
 DEFINE_WGMMA(160, "{%80, %81, %82, %83}, %84", "%85")
