@@ -17,6 +17,9 @@ from fp4gemm.routing.table_format import SIZE_NAMES, unknown_name
 # GPT-OSS's QKV projection, DeepSeek-R1's second query projection and Llama 3 8B's down projection.
 _SWEPT_LAYERS = ((5120, 2880), (24576, 1536), (4096, 14336))
 _SWEPT_M = (1, 3, 8, 17, 33, 64, 100, 255, 513, 1024, 2049, 8192)
+# The experts of GPT-OSS 20B, and those of DeepSeek-R1 cut over eight GPUs: by columns, and by experts.
+_SWEPT_EXPERTS = ((2880, 2880, 32, 4), (256, 7168, 257, 9), (2048, 7168, 33, 9))
+_SWEPT_TOKENS = (1, 3, 17, 64, 255, 1025, 8192)
 
 
 def _benchmarks_of(board: Board) -> list[Problem]:
@@ -34,8 +37,7 @@ SUITES: dict[str, list[Problem]] = {
     ],
     "moe": _benchmarks_of(MOE_BOARD),
     "sweep": [LinearProblem(m, n, k) for n, k in _SWEPT_LAYERS for m in _SWEPT_M],
-    # GPT-OSS 20B's experts.
-    "moe-sweep": [MoeProblem(m, 2880, 2880, 32, 4) for m in (1, 3, 17, 64, 255, 1025, 8192)],
+    "moe-sweep": [MoeProblem(m, *layer) for layer in _SWEPT_EXPERTS for m in _SWEPT_TOKENS],
 }
 _COMMENT = r"#(?![A-Z]{1,5}[/!?])"  # but not a spreadsheet's #N/A or #REF!
 # aiter's names for the sizes of a MoE layer.

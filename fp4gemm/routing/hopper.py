@@ -3,11 +3,11 @@
 from fp4gemm.kernels.hopper.geometry import MOST_STAGES, shared_limit
 from fp4gemm.kernels.hopper.pipelines import dense_pipeline, direct_shared_bytes, moe_pipelines
 from fp4gemm.problem import CHUNK_TOKENS, LinearProblem, MoeProblem, Problem
+from fp4gemm.routing.hopper_moe_rule import MOST_SLABS, complete_two_stage
 from fp4gemm.routing.hopper_rules import (
     complete_direct,
     complete_split_k,
     complete_two_pass,
-    complete_two_stage,
     rank_hopper_routes,
 )
 from fp4gemm.routing.hopper_search import (
@@ -48,7 +48,7 @@ _DENSE_WGMMA_OPTIONS = {
 }
 _SPLIT_K_OPTIONS = {"block_m": (1, 2, 4, 8, 16, 32, 48, 64), **_DENSE_WGMMA_OPTIONS}
 _TWO_PASS_OPTIONS = {
-    "block_m": (*_WGMMA_WIDTHS, 192, 224, 256),
+    "block_m": (*_WGMMA_WIDTHS, *range(176, 257, 16)),
     **_DENSE_WGMMA_OPTIONS,
     "batch": (1, 2),
     "staging_threads": (128, 256, 512, 1024),
@@ -59,7 +59,8 @@ _TWO_STAGE_OPTIONS = {
     **{f"{stage}_{name}": values for stage in ("up", "down") for name, values in _BLOCK_OPTIONS.items()},
     "up_groups_k": range(1, 5),
     "down_teams": range(1, 5),
-    "down_turns": range(1, 9),
+    "down_turns": range(9),
+    "down_slabs": range(1, MOST_SLABS + 1),
     "sort_threads": (256, 512, 1024),
     "chunk": range(256, CHUNK_TOKENS + 1, 256),
     "fp8": _FLAG,

@@ -1,4 +1,4 @@
-"""sm_90's rule for shapes with no row, which also fills in the options that a row or a caller leaves out."""
+"""sm_90's rule for dense shapes with no row, which also fills in the options that a row or a caller omits."""
 
 import functools
 import math
@@ -9,18 +9,20 @@ from typing import Any
 from fp4gemm.format.hopper_layout import PIECE_BYTES, STEP
 from fp4gemm.format.layouts import ceil_div, round_up
 from fp4gemm.kernels.hopper.geometry import Pipeline
-from fp4gemm.kernels.hopper.pipelines import dense_pipeline, moe_pipeline
-from fp4gemm.problem import CHUNK_TOKENS, LinearProblem, MoeProblem, Problem
-from fp4gemm.routing.hopper_costs import blocks_at_once, estimated_us
+from fp4gemm.kernels.hopper.pipelines import dense_pipeline
+from fp4gemm.problem import LinearProblem, MoeProblem, Problem
+from fp4gemm.routing.hopper_costs import estimated_us
 from fp4gemm.routing.hopper_search import split_k_candidates, two_pass_candidates
 from fp4gemm.routing.route import Config
 from fp4gemm.target import Target
+
+# A config, or part of one, as a cache's key.
+Options = tuple[tuple[str, Any], ...]
 
 # About what an H100's memory delivers in a clock.
 _MEMORY_PACE = 1500
 # Weights in flight beyond this much for each SM only lengthen the memory's queues.
 _USEFUL_WEIGHT_BYTES = 72 * 1024
-_CACHED_SUM_BYTES = 30_000_000
 _WHOLE_TILE = {"block_m": 64, "block_n": 64, "splits": 1, "groups_k": 1, "resident": 1}
 
 
@@ -34,17 +36,17 @@ def rank_hopper_routes(problem: Problem, target: Target) -> Sequence[str]:
 
 
 def _bucketed(problem: LinearProblem) -> LinearProblem:
-    """M rounded up to one of a few sizes an octave, so that a new M seldom needs a new kernel."""
+    """M rounded up by less than a tile's widths can tell apart, so that a new M seldom needs a new search."""
     power = 1 << (problem.m - 1).bit_length()
-    step = power if power <= 32 else max(power // 8, 16) if power <= 1024 else power // 16
+    step = power if power <= 32 else max(power // 128, 16)
     return replace(problem, m=round_up(problem.m, step))
 
 
-def _smallest_holding(count: float, sizes: Sequence[int]) -> int:
+def smallest_holding(count: float, sizes: Sequence[int]) -> int:
     return next((size for size in sizes if size >= count), sizes[-1])
 
 
-def _first_sound(configs: Iterable[Config], pipeline_of: Callable[[Config], Pipeline]) -> Config:
+def first_sound(configs: Iterable[Config], pipeline_of: Callable[[Config], Pipeline]) -> Config:
     """The first config that fits comfortably, or else the first that fits, or else the first."""
     return min(
         configs, key=lambda config: (bool(pipeline_of(config).fault()), pipeline_of(config).is_cramped)
@@ -73,30 +75,26 @@ def complete_two_pass(given: Config, problem: LinearProblem, target: Target) -> 
 
 
 @functools.lru_cache(4096)
-def _fastest(
-    problem: LinearProblem, target: Target, role: str, given: tuple[tuple[str, Any], ...]
-) -> tuple[float, Config]:
+def _fastest(problem: LinearProblem, target: Target, role: str, given: Options) -> tuple[float, Config]:
     """The config with these given options whose estimated time is least, and that time."""
 
-    def cost(config: Config) -> tuple[float, Config]:
-        pipeline = dense_pipeline(problem, config, role)
-        return math.inf if pipeline.fault() else estimated_us(problem, pipeline, target) * (
-            1 + pipeline.is_cramped
-        ), config
+    layer = replace(problem, m=1)
 
-    tilings = {
-        tuple({**_WHOLE_TILE, **tiling, **dict(given)}.items()): None
-        for tiling in _tilings(problem, target, role)
-    }
-    return min(
-        (cost(_with_loop(dict(tiling), problem, role)) for tiling in tilings), key=lambda pair: pair[0]
+    def cost(tiling: Options) -> tuple[float, Config]:
+        config, pipeline, penalty = _with_loop(tiling, layer, role)
+        return estimated_us(problem, pipeline, target) * penalty, config
+
+    tilings = (
+        tuple({**_WHOLE_TILE, **tiling, **dict(given)}.items()) for tiling in _tilings(problem, target, role)
     )
+    us, config = min(map(cost, tilings), key=lambda pair: pair[0])
+    return us, {**config, **_load_options(problem, config["block_m"], role), **dict(given)}
 
 
 def _tilings(problem: LinearProblem, target: Target, role: str) -> Iterator[Config]:
     """The tuner's candidates, after some that fit any shape."""
     if role == "gemm":
-        yield {"block_m": _smallest_holding(problem.m, (8, 16, 32, 64))}
+        yield {"block_m": smallest_holding(problem.m, (8, 16, 32, 64))}
         yield from two_pass_candidates(problem, target)
         return
     for block_m in 16, 8, 1:
@@ -108,14 +106,23 @@ def _tilings(problem: LinearProblem, target: Target, role: str) -> Iterator[Conf
     yield from split_k_candidates(problem, target)
 
 
-def _with_loop(tiling: Config, problem: LinearProblem, role: str) -> Config:
-    """Adds the options of the K loop, its ring and its loads to a tiling."""
-    weights_are_reread = problem.m > 4 * tiling["block_m"]
-    pace = 0 if role == "fused" or weights_are_reread else _MEMORY_PACE
-    rest = {"ahead": False, "pace": pace, "fp8": True, "evict": not weights_are_reread}
+def _load_options(problem: LinearProblem, block_m: int, role: str) -> Config:
+    weights_are_reread = problem.m > 4 * block_m
+    options = {
+        "pace": 0 if role == "fused" or weights_are_reread else _MEMORY_PACE,
+        "evict": not weights_are_reread,
+    }
     if role == "gemm":
         threads = 1024 if problem.m <= 32 else 512 if problem.m <= 256 else 256
-        rest |= {"batch": 1, "staging_threads": threads, "share_sm": 128 < problem.m <= 512}
+        options |= {"staging_threads": threads, "share_sm": 128 < problem.m <= 512}
+    return options
+
+
+@functools.lru_cache(16384)
+def _with_loop(options: Options, problem: LinearProblem, role: str) -> tuple[Config, Pipeline, float]:
+    """A tiling with its K loop and ring, none of which depends on M, and a factor for how badly it fits."""
+    tiling = dict(options)
+    rest = {"ahead": False, "fp8": True} | ({"batch": 1} if role == "gemm" else {})
 
     # Longer batches wait less often, but start later, and may have to be padded.
     steps = ceil_div(problem.k, STEP * tiling["groups_k"] * tiling["splits"])
@@ -125,61 +132,10 @@ def _with_loop(tiling: Config, problem: LinearProblem, role: str) -> Config:
         if steps >= 4 * n and -steps % n <= steps // 16
     ]
     configs = ({**tiling, "steps": length, **rest, **tiling} for length in (*lengths, 1))
-    config = _first_sound(configs, lambda config: dense_pipeline(problem, config, role))
+    config = first_sound(configs, lambda config: dense_pipeline(problem, config, role))
     pipeline = dense_pipeline(problem, config, role)
     stage_weight_bytes = pipeline.steps * pipeline.groups * 2 * PIECE_BYTES * pipeline.resident
     useful = max(ceil_div(_USEFUL_WEIGHT_BYTES, stage_weight_bytes), pipeline.fewest_stages, 3)
-    return {**config, "stages": min(pipeline.stages, useful), **tiling}
-
-
-def complete_two_stage(given: Config, problem: MoeProblem, target: Target) -> Config:
-    """Works in chunks whose sums stay in L2, if a chunk still keeps the experts busy."""
-    turns = _two_stage_blocks(given, problem, target)["down_turns"]
-    fitting = _CACHED_SUM_BYTES // (4 * turns * problem.k) // 256 * 256
-    stays_busy = fitting * problem.top_k >= 128 * problem.experts
-    # Under 1,024 tokens, the launches of each further chunk cost more than L2 saves.
-    chunk = given.get("chunk", min(max(fitting, 1024), CHUNK_TOKENS) if stays_busy else CHUNK_TOKENS)
-    return {**_two_stage_blocks(given, replace(problem, m=min(problem.m, chunk)), target), "chunk": chunk}
-
-
-def _two_stage_blocks(given: Config, problem: MoeProblem, target: Target) -> Config:
-    """A tile holds nearly every routed expert's tokens, and is wide enough for a shared expert's."""
-    load = problem.m * problem.top_k / problem.experts
-    wanted = min(max(load + 2 * load**0.5, 32 if problem.m <= 256 else 64), problem.m)
-    block_m = given.get("block_m", _smallest_holding(wanted, (8, 16, 32, 48, 64, 96, 128, 144, 160)))
-    shared = {"block_m": block_m, "fp8": True, "sort_threads": 512}
-
-    def first_sound(stage: str, blocks: Iterable[Config]) -> Config:
-        lengths = (2, 1) if (problem.k if stage == "up" else problem.n) > STEP else (1,)
-        options = (
-            {**block, "steps": steps, "resident": 1, "evict": load <= 2 * block_m}
-            for block in blocks
-            for steps in lengths
-        )
-        configs = (
-            {**shared, **{f"{stage}_{name}": value for name, value in option.items()}, **given}
-            for option in options
-        )
-        return _first_sound(configs, lambda config: moe_pipeline(problem, config, stage))
-
-    # With few jobs, narrow ones keep the last round short.
-    jobs = min(problem.experts, problem.m * problem.top_k) * problem.n // 64
-    narrow, wide = {"block_n": 64, "groups_k": 2}, {"block_n": 128, "groups_k": 1}
-    up = first_sound(
-        "up", [narrow, wide] if block_m <= 64 and jobs < 5 * target.compute_units else [wide, narrow]
-    )
-    # Teams hide one another's epilogues, but need a ring that holds a whole tile for each.
-    down = first_sound(
-        "down", [{"block_n": block_n, "teams": teams} for block_n, teams in ((64, 3), (64, 2), (128, 1))]
-    )
-    column_tiles = ceil_div(problem.k, down["down_block_n"])
-    fitting = [
-        turns
-        for turns in range(2, 9)
-        if column_tiles * turns <= blocks_at_once(target, down["down_resident"], turns)
-    ]
-    config = {**up, **down, "down_turns": max(fitting, default=1)}
-    return {
-        name: given.get(name, config[name])
-        for name in sorted(config, key=lambda name: name.startswith("up_") + 2 * name.startswith("down_"))
-    }
+    config = {**config, "stages": min(pipeline.stages, useful), **tiling}
+    pipeline = dense_pipeline(problem, config, role)
+    return config, pipeline, math.inf if pipeline.fault() else 1 + pipeline.is_cramped

@@ -68,12 +68,10 @@ def split_k_variations(config: Config, problem: LinearProblem, target: Target) -
 
 
 def _token_tiles(m: int) -> set[int]:
-    """Widths that cut m tokens into a few even tiles, with little to spare."""
-    if m > 1024:
-        return {128, 192, 256}
-    widths = {8 if m <= 8 else round_up(ceil_div(m, tiles), 16) for tiles in range(1, 9)}
-    widths = {width if width <= 160 else round_up(width, 32) for width in widths if width <= 256}
-    return set(sorted(widths)[-3 if m > 64 else -2 if m > 16 else -1 :])
+    """Widths that cut m tokens into even tiles, with little to spare: the widest few, and all from 128."""
+    counts = range(ceil_div(m, 256), max(ceil_div(m, 128), 8) + 1)
+    widths = sorted({8 if m <= 8 else round_up(ceil_div(m, tiles), 16) for tiles in counts})
+    return {*widths[-4 if m > 64 else -2 if m > 16 else -1 :], *(width for width in widths if width >= 128)}
 
 
 def two_pass_candidates(problem: LinearProblem, target: Target) -> Iterator[Config]:
@@ -124,6 +122,7 @@ def two_stage_variations(config: Config, problem: MoeProblem, target: Target) ->
         yield {**without("up_"), "up_block_n": block_n, "up_groups_k": groups_k, "up_resident": resident}
     for block_n, teams in (64, 2), (64, 3), (64, 4), (128, 1), (128, 2), (192, 1):
         yield {**without("down_"), "down_block_n": block_n, "down_teams": teams}
+    yield {**without("down_"), "down_turns": 0}
     for stage, steps in itertools.product(("up", "down"), (1, 2, 3, 4)):
         yield {**config, f"{stage}_steps": steps}
     for threads in 256, 512, 1024:
@@ -132,4 +131,4 @@ def two_stage_variations(config: Config, problem: MoeProblem, target: Target) ->
         yield {**config, flag: not config[flag]}
     for chunk in 512, 1024, 2048, CHUNK_TOKENS:
         if problem.m > min(chunk, config["chunk"]):
-            yield {**config, "chunk": chunk}
+            yield {**without("down_"), "chunk": chunk}

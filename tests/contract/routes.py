@@ -24,11 +24,14 @@ class Runner:
     name: str
     form: str = "native"
     layout: str | None = None  # None for whatever prepare() gives
+    down_rows: bool = False  # sm_90's second down kernel, which the rule takes only for many tokens
 
     def __str__(self):
         form = self.form if self.place == "gpu" and self.name != "torch" else None
         layout = self.layout if self.form == "portable" else None
-        return "-".join(part for part in (self.place, form, layout, self.name) if part)
+        return "-".join(
+            part for part in (self.place, form, layout, self.name, "rows" * self.down_rows) if part
+        )
 
     @property
     def device(self):
@@ -40,7 +43,7 @@ class Runner:
 
     @property
     def choice(self):
-        return Choice(self.name, form=self.form)
+        return Choice(self.name, {"down_turns": 0, "down_slabs": 2} if self.down_rows else {}, self.form)
 
     def uses_fp8(self, precision):
         on_hopper = (self.arch, self.form, precision) == ("sm_90", "native", "a4w4")
@@ -93,6 +96,8 @@ RUNNERS = {
     "linear": _runners(("direct", "split_k", "two_pass"), ("hip_asm",)),
     "moe": _runners(("two_stage",)),
 }
+if GPU_ARCH in (None, "sm_90"):
+    RUNNERS["moe"].append(Runner("gpu", "two_stage", down_rows=True))
 PRECISIONS = ("a4w4", "a16w4")
 
 

@@ -11,6 +11,7 @@ import triton
 
 import fp4gemm
 from fp4gemm import Choice, LinearProblem, MoeProblem, SwiGLU
+from fp4gemm.format.layouts import ceil_div
 from fp4gemm.kernels.hopper import runtime
 from fp4gemm.kernels.hopper.builders import HOPPER_SPECS, compile_hopper
 from fp4gemm.kernels.hopper.geometry import REGISTERS_PER_LANE
@@ -36,15 +37,18 @@ def disassembled(problem, route, tmp_path):
 
 
 @pytest.mark.parametrize("operand", OPERANDS)
-@pytest.mark.parametrize("route", ["split_k", "two_pass", "two_stage"])
+@pytest.mark.parametrize(
+    "route", ["split_k", "two_pass", "two_stage", Choice("two_stage", {"down_turns": 0})]
+)
 def test_wgmmas_have_their_type_and_overlap(route, operand, tmp_path):
-    if route == "two_stage":
+    is_moe = route not in ("split_k", "two_pass")
+    if is_moe:
         extras = {"gate_up_bias": torch.float32, "expert_map": torch.int64, "activation": SwiGLU(limit=7)}
         problem = MoeProblem(16, 256, 2880, 33, 9, layout="hopper", **extras, **OPERANDS[operand])
     else:
         problem = dense(16, 2113, 7200, bias=torch.float32, **OPERANDS[operand])
     gemms = [text for _, text in disassembled(problem, route, tmp_path) if "GMMA" in text]
-    assert len(gemms) == (2 if route == "two_stage" else 1)
+    assert len(gemms) == 1 + is_moe
     for text in gemms:
         wgmmas = re.findall(r"[HQ]GMMA\.\S+ ", text)
         assert all(operand in wgmma for wgmma in wgmmas)
@@ -85,6 +89,30 @@ def test_the_rule_fits_any_moe_shape(precision):
     for m, n, k, experts in itertools.product((1, 17, 300, 8192), (32, 256, 2880), (32, 7168), (4, 4096)):
         choice = fp4gemm.resolve(MoeProblem(m, n, k, experts, 4, precision, layout="hopper"), "sm_90")
         assert (choice.route, choice.form) == ("two_stage", "native")
+
+
+@pytest.mark.parametrize("m", [513, 1100, 2049, 2500, 4097])
+def test_a_few_tokens_more_add_no_wave_of_wide_tiles(m):
+    """The SMs work in waves, so a call takes as long as its waves times its tile."""
+    n = 4096
+    config = fp4gemm.resolve(dense(m, n, 14336), "sm_90").config
+    tile = config["block_m"] * config["block_n"] / config["splits"]
+    blocks = ceil_div(m, config["block_m"]) * ceil_div(n, config["block_n"]) * config["splits"]
+    assert ceil_div(blocks, 132) * 132 * tile < 1.2 * m * n
+
+
+@pytest.mark.parametrize("layer", [(2880, 2880, 32, 4), (256, 7168, 257, 9), (2048, 7168, 33, 9)])
+def test_many_tokens_store_rows_in_no_more_memory_than_sums(layer):
+    few, many = (fp4gemm.resolve(MoeProblem(m, *layer, layout="hopper"), "sm_90").config for m in (512, 5120))
+    assert few["down_turns"] > 0
+    assert many["down_turns"] == 0
+    assert layer[3] / many["down_slabs"] <= few["down_turns"]
+
+
+def test_teams_are_refused_without_sums():
+    with pytest.raises(ValueError, match="teams take turns at the sums"):
+        route = Choice("two_stage", {"down_turns": 0, "down_teams": 2})
+        fp4gemm.resolve(MoeProblem(16, 256, 2880, 33, 9, layout="hopper"), "sm_90", route=route)
 
 
 @pytest.mark.parametrize(

@@ -23,10 +23,10 @@ PRECISIONS = [
 ]
 
 
-def random_choice(name, problem, draw):
+def random_choice(name, problem, draw, **given):
     """Sets the options one at a time, each to any value that leaves the config possible."""
-    route, given = HOPPER_ROUTES.find(problem.op, name), {}
-    for option in draw.sample(sorted(route.options), len(route.options)):
+    route = HOPPER_ROUTES.find(problem.op, name)
+    for option in draw.sample(free := sorted(route.options.keys() - given), len(free)):
         tried = {**given, option: draw.choice(route.options[option])}
         if not route.rejects(
             route.complete(tried, problem, named_target("sm_90")), problem, named_target("sm_90")
@@ -65,6 +65,16 @@ def test_any_dense_config_is_right_memcheck(name, seed):
     assert excess_error(y, seen @ exact_values(*w.to_packed()).T + bias) < 1e-4, choice
 
 
+@pytest.mark.parametrize("precision", ["a4w4", "a16w4"])
+@pytest.mark.parametrize("block_m", [176, 208, 240])
+def test_a_tile_of_two_slices_with_a_short_last_batch(block_m, precision):
+    x, w = tokens_with_wide_rows(500, 608, torch.bfloat16), weight_with_wide_rows(200, 608)
+    choice = Choice("two_pass", {"block_m": block_m, "block_n": 64, "steps": 2 if block_m < 240 else 1})
+    y = fp4gemm.linear(x, w.prepare(), precision=precision, route=choice)
+    seen = exact_values(*fp4gemm.quantize(x).to_packed()) if precision == "a4w4" else x.double()
+    assert excess_error(y, seen @ exact_values(*w.to_packed()).T) < 1e-4
+
+
 def test_chunks_give_the_bits_of_separate_calls():
     banks = [
         fp4gemm.quantize(torch.randn(shape, device="cuda")).prepare()
@@ -78,12 +88,13 @@ def test_chunks_give_the_bits_of_separate_calls():
 
 
 @pytest.mark.parametrize("seed", range(16))
-def test_any_moe_config_is_right_and_repeats_its_bits_memcheck(seed):
+@pytest.mark.parametrize("given", [{}, {"down_turns": 0}], ids=["any", "rows"])
+def test_any_moe_config_is_right_and_repeats_its_bits_memcheck(given, seed):
     draw, (precision, dtype) = random.Random(seed), PRECISIONS[seed % 4]
     m, inter, hidden = draw.choice([5, 90, 700]), draw.choice([96, 256, 544]), draw.choice([160, 1120])
     experts, top_k = draw.choice([3, 41]), 3
     choice = random_choice(
-        "two_stage", MoeProblem(m, inter, hidden, experts, top_k, precision, dtype, "hopper"), draw
+        "two_stage", MoeProblem(m, inter, hidden, experts, top_k, precision, dtype, "hopper"), draw, **given
     )
     banks = [weight_with_wide_rows(experts, 2 * inter, hidden), weight_with_wide_rows(experts, hidden, inter)]
     routing = torch.rand(m, top_k, device="cuda"), torch.randint(-1, experts, (m, top_k), device="cuda")

@@ -42,7 +42,7 @@ class Pipeline:
     groups_k: int = 1
     batch: int = 1
     splits: int = 1
-    role: str = "gemm"  # or "fused" for split_k, or "up" or "down" in a MoE layer
+    role: str = "gemm"  # or "fused" for split_k, or "up", "down" or "down_rows" in a MoE layer
     pace: int = 0
     teams: int = 1
 
@@ -96,9 +96,10 @@ class Pipeline:
     def epilogue_bytes(self) -> int:
         if self.gather:
             return self.groups * EXCHANGE_BYTES
-        if self.role == "down":
+        if self.role in ("down", "down_rows"):
             notes = 12 * self.block_m + 2 * self.block_n + 16
-            return (ceil_div(self.stages, self.tile_stages) + self.teams) * notes + 32 * self.groups
+            batons = 32 * self.groups if self.role == "down" else 0
+            return (ceil_div(self.stages, self.tile_stages) + self.teams) * notes + batons
         notes = self.width * (12 + 4 * self.staged_steps) if self.fused else 0
         return inbox_bytes(self.width // 8 * self.block_n // 16, self.groups_k, self.splits) + notes
 
@@ -171,6 +172,8 @@ class Pipeline:
         registers = self.multiplier_registers or self._even_registers
         if self.groups > 4:
             return f"it has {self.groups} multiplying warpgroups, and the most is 4"
+        if self.role == "down_rows" and self.teams > 1:
+            return "teams take turns at the sums, and with down_turns 0 there are none"
         most_steps = MOST_GATE_UP_FP8_STEPS if self.gather else MOST_FP8_STEPS
         if self.fp8 and self.steps * self.batch > most_steps:
             return (

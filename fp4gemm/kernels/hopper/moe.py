@@ -1,22 +1,37 @@
 """The launcher of `two_stage`: sort and stage, gate/up, stage again, down and sum."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from fp4gemm.format.hopper_layout import STEP
 from fp4gemm.format.layouts import ceil_div, round_up
+from fp4gemm.format.rounding import BLOCK
+from fp4gemm.kernels.hopper.geometry import Pipeline
 from fp4gemm.kernels.hopper.pipelines import moe_pipelines
 from fp4gemm.kernels.hopper.runtime import KernelSpec, Launch, config_header
 from fp4gemm.kernels.hopper.shared_specs import Scratch, pipeline_spec, staging_constants, staging_threads
 from fp4gemm.problem import MoeLauncher, MoeOperands, MoeProblem, build_in_chunks
 from fp4gemm.target import Target
 
-WARP_STAGED_K = 2048  # one warp stages a row up to this length
+WARP_STAGED_BYTES = 4096  # one warp stages a row up to this size
 STAGE_BLOCKS_PER_SM = 4
 
 
-def _row_threads(k: int) -> int:
-    return 32 if k <= WARP_STAGED_K else staging_threads(k, 256)
+def _row_threads(down: Pipeline) -> int:
+    """Each thread writes 16 bytes at a time, which is twice as many values in FP8."""
+    nbytes = down.k * (1 if down.fp8 else 2)
+    return 32 if nbytes <= WARP_STAGED_BYTES else staging_threads(nbytes // 2, 256)
+
+
+def _stage_spec(problem: MoeProblem, down: Pipeline) -> KernelSpec:
+    row_threads = _row_threads(down)
+    threads = 256 if row_threads == 32 else row_threads
+    constants = {**staging_constants(problem, down), "THREADS": threads, "ROW_THREADS": row_threads}
+    # The gate/up kernel has done any rounding.
+    constants |= {"QUANTIZE": False, "DTYPE": constants["OPERAND"]}
+    return KernelSpec("moe_stage", config_header(constants), threads, starts_early=True, shares_sm=True)
 
 
 def two_stage_specs(
@@ -30,6 +45,7 @@ def two_stage_specs(
         "TOP_K": problem.top_k,
         "IDS": problem.topk_ids,
         "WEIGHTS": problem.topk_weights,
+        "DOWN_ROWS": config["down_turns"] == 0,
         "EXPERT_MAP": problem.expert_map,
     }
     # In steps of 1,024 tokens, so that few sizes of the kernel are loaded.
@@ -41,12 +57,6 @@ def two_stage_specs(
         "LIMIT": problem.activation.limit or 0.0,
         "UP_OFFSET": problem.activation.up_offset,
     }
-    row_threads = _row_threads(problem.n)
-    threads = 256 if row_threads == 32 else row_threads
-    stage_config = config_header(
-        {**staging_constants(problem, down), "THREADS": threads, "ROW_THREADS": row_threads}
-    )
-    turns = config["down_turns"]
     return (
         KernelSpec(
             "moe_sort",
@@ -65,18 +75,19 @@ def two_stage_specs(
             EVICT=config["up_evict"],
             **activation,
         ),
-        KernelSpec("moe_stage", stage_config, threads, starts_early=True, shares_sm=True),
-        pipeline_spec(
-            "moe_down",
-            problem,
-            down,
-            turns,
-            N=problem.k,
-            BIAS=problem.down_bias,
-            EVICT=config["down_evict"],
-            TURNS=turns,
-        ),
+        _stage_spec(problem, down),
+        _down_spec(problem, down, config),
     )
+
+
+def _down_spec(problem: MoeProblem, down: Pipeline, config: dict[str, Any]) -> KernelSpec:
+    constants = {"N": problem.k, "BIAS": problem.down_bias, "EVICT": config["down_evict"]}
+    if turns := config["down_turns"]:
+        return pipeline_spec("moe_down", problem, down, turns, **constants, TURNS=turns)
+    slabs = min(config["down_slabs"], ceil_div(problem.k, down.block_n))
+    spec = pipeline_spec("moe_down_rows", problem, down, 1, **constants, TOP_K=problem.top_k, SLABS=slabs)
+    # A cooperative kernel gains nothing from an early start.
+    return replace(spec, cooperative=True, starts_early=False)
 
 
 def build_hopper_two_stage(problem: MoeProblem, target: Target, **config: Any) -> MoeLauncher:
@@ -92,20 +103,26 @@ def _build_chunk(problem: MoeProblem, target: Target, config: dict[str, Any]) ->
     tiles = active_experts + slots // up.block_m
 
     sort_spec, gate_up_spec, stage_spec, down_spec = two_stage_specs(problem, **config)
-    rows_at_once = stage_spec.threads // _row_threads(inter)
+    rows_at_once = stage_spec.threads // _row_threads(down)
     sort = Launch(sort_spec, ceil_div(problem.experts, sort_spec.threads // 32) + m)
     gate_up = Launch(gate_up_spec, target.compute_units * up.resident)
-    stage = Launch(stage_spec, min(ceil_div(rows, rows_at_once), target.compute_units * STAGE_BLOCKS_PER_SM))
-    down_and_sum = Launch(down_spec, ceil_div(hidden, down.block_n) * turns)
+    stage_blocks = ceil_div(rows, rows_at_once)
+    if down_spec.starts_early:  # which it cannot until every block before it has started
+        stage_blocks = min(stage_blocks, target.compute_units * STAGE_BLOCKS_PER_SM)
+    stage = Launch(stage_spec, stage_blocks)
+    down_blocks = ceil_div(hidden, down.block_n) * turns if turns else target.compute_units * down.resident
+    down_and_sum = Launch(down_spec, down_blocks)
 
     scratch = Scratch()
-    intermediate_bytes = (inter // 2, inter // 32) if problem.precision == "a4w4" else (2 * inter, 0)
+    slab_columns = round_up(ceil_div(hidden, config["down_slabs"]), down.block_n)
+    padded = round_up(inter, STEP)
+    intermediate_bytes = (padded // 2, padded // BLOCK) if down.fp8 else (2 * inter, 0)
     buffers = (
         scratch.reserve_staged(token_rows, up),
-        [scratch.reserve(nbytes) for nbytes in (8, 8 * tiles, 4 * rows, 4 * rows)],
+        [scratch.reserve(nbytes) for nbytes in (12, 8 * tiles, 4 * rows, 4 * rows, 8 * slots)],
         [scratch.reserve(rows * nbytes) for nbytes in intermediate_bytes],
         scratch.reserve_staged(rows, down),
-        [scratch.reserve(4 * turns * m * hidden)],
+        [scratch.reserve(4 * (turns * m * hidden if turns else rows * slab_columns))],
     )
 
     def launch(operands: MoeOperands, out: torch.Tensor) -> None:

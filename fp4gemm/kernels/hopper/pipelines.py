@@ -31,9 +31,8 @@ def moe_pipeline(problem: MoeProblem, config: Mapping[str, Any], stage: str) -> 
     """`stage` is "up" for the gate/up GEMM, or "down"."""
     options = {name: config[f"{stage}_{name}"] for name in _PIPELINE_FIELDS if f"{stage}_{name}" in config}
     k = problem.k if stage == "up" else problem.n
-    return Pipeline(
-        k, uses_fp8(problem, config), config["block_m"], role=stage, **options
-    ).with_deepest_ring()
+    role = "down_rows" if stage == "down" and config.get("down_turns") == 0 else stage
+    return Pipeline(k, uses_fp8(problem, config), config["block_m"], role=role, **options).with_deepest_ring()
 
 
 def moe_pipelines(problem: MoeProblem, config: Mapping[str, Any]) -> tuple[Pipeline, Pipeline]:

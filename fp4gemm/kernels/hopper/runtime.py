@@ -32,6 +32,8 @@ class KernelSpec:
     starts_early: bool = False
     # Ask for the most shared memory, so that a GEMM's blocks can start on an SM beside this kernel's.
     shares_sm: bool = False
+    # Its blocks wait for one another, so they must all run at once.
+    cooperative: bool = False
 
 
 def config_header(constants: Mapping[str, int | float | torch.dtype | None], cluster: int = 1) -> str:
@@ -161,9 +163,12 @@ class Launch:
         config.gridDimX, config.gridDimY, config.gridDimZ = self._blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = self._spec.threads, 1, 1
         config.sharedMemBytes, config.hStream = self._spec.shared_bytes, driver.CUstream(stream)
+        attribute, names = driver.CUlaunchAttribute(), driver.CUlaunchAttributeID
         if self._spec.starts_early:
-            overlap = driver.CUlaunchAttribute()
-            overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            overlap.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [overlap], 1
+            attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+        else:
+            attribute.id = names.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+            attribute.value.cooperative = int(self._spec.cooperative)
+        config.attrs, config.numAttrs = [attribute], int(self._spec.starts_early or self._spec.cooperative)
         return config

@@ -2,6 +2,7 @@
 //
 // A job is one expert tile x 32 * GROUPS_N intermediate columns. In each warpgroup two warps multiply a strip
 // of gate rows and two the matching strip of up rows, so a group ends with one MXFP4 block for each token.
+#include "intermediate.cuh"
 #include "schedule.cuh"
 #include "tile.cuh"
 
@@ -81,8 +82,8 @@ DEVICE void compute_job(const Arguments& args, Ring& ring, int warp, ExpertTile 
     sync_threads(1 + group, 128 * GROUPS_K);
     if (const int token = warp % 4 * 8 + lane / 4; part == 0 && first + warp % 4 * 8 < job.count) {
       const bool wanted = first + token < job.count && block < GATE_STRIPS;
-      args.intermediate.store(job.first_row + first + token, 4 * block + lane % 4,
-                              activate(parts, token, lane % 4 * 8), wanted);
+      args.intermediate.store(job.first_row + first + token, block, activate(parts, token, lane % 4 * 8),
+                              wanted);
     }
     sync_threads(1 + group, 128 * GROUPS_K);
   }
@@ -92,7 +93,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     moe_gate_up(const __grid_constant__ Arguments args) {
   const int warp = warp_id();
   auto for_each_job = [&](auto use) {
-    args.schedule.for_each_job<COLUMN_TILES, ceil_div(BLOCK_M, 16)>(blockIdx.x, gridDim.x, use);
+    args.schedule.for_each_job<ceil_div(BLOCK_M, 16)>(COLUMN_TILES, blockIdx.x, gridDim.x, use);
   };
   Ring ring(warp);
   wait_for_previous_kernel();

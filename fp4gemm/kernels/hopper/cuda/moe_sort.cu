@@ -35,7 +35,7 @@ DEVICE float weight_of(const Arguments& args, int slot) {
   return to_float<WEIGHTS>(load_bits<WEIGHTS>(args.weights, slot));
 }
 
-// Calls `use(token, expert, weight)` for this thread's valid slots, with several loads in flight.
+// Calls `use(slot, expert, weight)` for this thread's slots, with several loads in flight.
 template <typename Use>
 DEVICE void for_each_slot(const Arguments& args, Use use) {
   constexpr int AT_ONCE = 5;
@@ -49,7 +49,7 @@ DEVICE void for_each_slot(const Arguments& args, Use use) {
     }
     UNROLL for (int i = 0; i < AT_ONCE; i++) {
       const u32 slot = first + i * THREADS;
-      if (slot < slots && experts[i] >= 0) use(slot / TOP_K, experts[i], weights[i]);
+      if (slot < slots) use(slot, experts[i], weights[i]);
     }
   }
 }
@@ -114,7 +114,9 @@ DEVICE void sort_slots(const Arguments& args) {
   for (int i = threadIdx.x; i < EXPERTS + 2 * OWN_EXPERTS * word_count; i += THREADS) counts[i] = 0;
   __syncthreads();
   bool has_repeats = false;
-  for_each_slot(args, [&](u32 token, int expert, float) {
+  for_each_slot(args, [&](u32 slot, int expert, float) {
+    if (expert < 0) return;
+    const u32 token = slot / TOP_K;
     atomicAdd(counts + expert, 1);
     if (is_own(expert))
       has_repeats |= atomicOr(&words_of(expert)[token / 32].present, 1u << token % 32) >> token % 32 & 1;
@@ -124,12 +126,18 @@ DEVICE void sort_slots(const Arguments& args) {
     lay_out_expert(args.schedule, expert, counts, words_of(expert), word_count);
   }
   __syncthreads();
-  for_each_slot(args, [&](u32 token, int expert, float weight) {
+  for_each_slot(args, [&](u32 slot, int expert, float weight) {
+    if (DOWN_ROWS && expert < 0 && blockIdx.x == 0) args.schedule.slot_rows[slot] = {};
     if (!is_own(expert)) return;
+    const u32 token = slot / TOP_K;
     const TokenWord word = words_of(expert)[token / 32];
     const int row = word.first_row + __popc(word.present & ((1u << token % 32) - 1));
     args.schedule.row_tokens[row] = token;
-    args.schedule.row_weights[row] = has_repeats ? summed_weight(args, token, expert) : weight;
+    if (DOWN_ROWS) {
+      args.schedule.slot_rows[slot] = {row, weight};
+    } else {
+      args.schedule.row_weights[row] = has_repeats ? summed_weight(args, token, expert) : weight;
+    }
   });
 }
 

@@ -1,14 +1,61 @@
 // The third MoE launch: stages the intermediate for the down GEMM, ROW_THREADS threads to a row.
 //
 // It has to wait for the whole gate/up launch, since a row is normalised by its top scale.
+#include "intermediate.cuh"
 #include "schedule.cuh"
-#include "staged.cuh"
 
 struct Arguments {
   Intermediate<K> intermediate;
   StagedTokens staged;
   Schedule schedule;
 };
+
+// What one 16-byte chunk of a staged row is made from: a word of each of a step's four blocks.
+struct ChunkCodes {
+  Octet words = {};
+  u32 scales = 0;
+
+  DEVICE int scale(int block) const { return scales >> 8 * block & 255; }
+};
+
+DEVICE void stage_codes(const Intermediate<K>& source, const StagedTokens& staged, int row) {
+  constexpr int CHUNKS = 8 * STEPS, ROUNDS = ceil_div(CHUNKS, ROW_THREADS);
+  const u32 thread = threadIdx.x % ROW_THREADS;
+  ChunkCodes codes[ROUNDS];
+  UNROLL for (int i = 0; i < ROUNDS; i++) {
+    const u32 chunk = i * ROW_THREADS + thread;
+    const i64 index = i64(row) * (CHUNKS / 2) + chunk / 2;
+    if (chunk < CHUNKS) codes[i] = {source.values[index], ((const u32*)source.scales)[index / 4]};
+  }
+
+  ScaleRange range;
+  UNROLL for (int i = 0; i < ROUNDS; i++) {
+    UNROLL for (int block = 0; block < 4; block++) {
+      u32& word = codes[i].words.pair[block];
+      // Nothing has written the blocks past K.
+      if (K % STEP && (i * ROW_THREADS + thread) / 8 * 4 + block >= K / 32) {
+        word = 0;
+      } else if (word & 0x77777777 || codes[i].scale(block) == 255) {
+        range.include(codes[i].scale(block));
+      }
+    }
+  }
+  range = range.across<ROW_THREADS>();
+  if (thread == 0) staged.factors[row] = range.factor();
+
+  UNROLL for (int i = 0; i < ROUNDS; i++) {
+    const u32 chunk = i * ROW_THREADS + thread;
+    if (chunk >= CHUNKS) break;
+    Octet bytes;
+    UNROLL for (int block = 0; block < 4; block++) {
+      const ByteTable table = e5m2_table(max(range.exponent(codes[i].scale(block)), 1));
+      bytes.pair[block] = table.signed_bytes(codes[i].words.pair[block], thread % 2);
+    }
+    *(Octet*)staged.chunk(row, chunk / 8, chunk % 8) = bytes;
+    if (range.is_wide() && chunk % 2 == 0)
+      staged.write_lift(row, chunk / 2, codes[i].scale(chunk / 2 % 4), range);
+  }
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS) moe_stage(const __grid_constant__ Arguments args) {
   constexpr int BLOCK_ROWS = THREADS / ROW_THREADS;
@@ -18,8 +65,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) moe_stage(const __grid_con
   // Rows that only pad a tile hold any bytes. They are staged too, and their results are never used.
   ROLLED for (int row = blockIdx.x * BLOCK_ROWS + threadIdx.x / ROW_THREADS; row < rows;
               row += gridDim.x * BLOCK_ROWS) {
-    if constexpr (QUANTIZE) {
-      stage_token<ROW_THREADS>(args.intermediate, args.staged, row);
+    if constexpr (FP8) {
+      stage_codes(args.intermediate, args.staged, row);
     } else {
       stage_token<ROW_THREADS>(DenseTokens{(const u16*)args.intermediate.values}, args.staged, row);
     }

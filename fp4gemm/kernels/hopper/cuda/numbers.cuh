@@ -11,6 +11,7 @@ struct alignas(16) Octet {
 
 DEVICE Octet as_octet(uint4 v) { return {{v.x, v.y, v.z, v.w}}; }
 DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+DEVICE float4 operator*(float a, float4 b) { return {a * b.x, a * b.y, a * b.z, a * b.w}; }
 DEVICE u32 twice(u32 bits) { return bits * 0x10001; }
 
 template <Type TYPE>
@@ -22,6 +23,11 @@ DEVICE u32 pack_pair(float low, float high) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
   return pair;
+}
+
+template <Type TYPE>
+DEVICE uint2 pack_four(float4 f) {
+  return {pack_pair<TYPE>(f.x, f.y), pack_pair<TYPE>(f.z, f.w)};
 }
 
 // The value whose bits are the low bits of the word.

@@ -66,21 +66,3 @@ DEVICE RoundedOctet round_to_mxfp4(Octet x) {
 }
 
 DEVICE Octet dequantized(const RoundedOctet& x) { return times(x.values, scale_pair(x.scale)); }
-
-// Times 2^-126, an e2m1 value has its three bits at 6 to 8, subnormal 0.5 included.
-DEVICE u32 pack_e2m1(Octet values) {
-  values = times(values, scale_pair(1));
-  u32 codes = 0;
-  UNROLL for (int i = 0; i < 4; i++) {
-    codes |= ((values.pair[i] >> 6 & 0x00070007) | (values.pair[i] >> 12 & 0x00080008)) << 4 * i;
-  }
-  return codes;
-}
-
-DEVICE Octet unpack_e2m1(u32 codes) {
-  Octet values;
-  UNROLL for (int i = 0; i < 4; i++) {
-    values.pair[i] = (codes >> 4 * i & 0x00070007) << 6 | (codes >> 4 * i & 0x00080008) << 12;
-  }
-  return times(values, scale_pair(253));
-}

@@ -1,6 +1,6 @@
 // What the MoE launches hand to one another.
 #pragma once
-#include "rounding.cuh"
+#include "ptx.cuh"
 
 // Up to BLOCK_M sorted rows of one expert. `first_row` is a multiple of 8.
 struct ExpertTile {
@@ -18,21 +18,33 @@ struct ExpertTile {
   }
 };
 
+struct Totals {
+  int tiles, rows;
+  u32 arrivals;  // at the barriers of moe_down_rows
+};
+
+// Where a slot's result is, and what it counts for. A slot with no expert here has no row.
+struct alignas(8) SlotRow {
+  int row = -1;
+  float weight = 0;
+};
+
 // The sort's result. A row is one token at one expert; an expert with no tokens has no rows and no tile.
 struct Schedule {
-  int2* totals;  // of tiles and of rows
+  Totals* totals;
   uint2* tiles;
   int* row_tokens;
   float* row_weights;
+  SlotRow* slot_rows;  // only for moe_down_rows, which needs no row_weights
 
-  DEVICE int tile_count() const { return totals->x; }
-  DEVICE int row_count() const { return totals->y; }
+  DEVICE int tile_count() const { return totals->tiles; }
+  DEVICE int row_count() const { return totals->rows; }
 
   // A whole warp calls `use(tile, column tile)` for each job of one of the `workers`, reading 32 at a time.
   // If the last round would leave most workers idle, its jobs are cut by tokens into at most MOST_CUTS.
-  template <int COLUMN_TILES, int MOST_CUTS, typename Use>
-  DEVICE void for_each_job(u32 worker, u32 workers, Use use) const {
-    const u32 jobs = tile_count() * COLUMN_TILES, left_over = MOST_CUTS > 1 ? jobs % workers : 0;
+  template <int MOST_CUTS, typename Use>
+  DEVICE void for_each_job(u32 column_tiles, u32 worker, u32 workers, Use use) const {
+    const u32 jobs = tile_count() * column_tiles, left_over = MOST_CUTS > 1 ? jobs % workers : 0;
     const u32 whole = jobs - left_over, cuts = left_over ? min(workers / left_over, MOST_CUTS) : 1;
     uint2 ahead;
     u32 column_tile;
@@ -41,46 +53,15 @@ struct Schedule {
       if (lane == 0) {
         const u32 own = turn + lane_id() * workers;
         const u32 job = min(own < whole ? own : whole + (own - whole) / cuts, jobs - 1);
-        const ExpertTile tile = ExpertTile::unpacked(tiles[job / COLUMN_TILES]);
+        const ExpertTile tile = ExpertTile::unpacked(tiles[job / column_tiles]);
         ahead =
             (own < whole ? tile : tile.cut((own - whole) % cuts, cuts, max(tile.count, 16 * cuts))).packed();
-        column_tile = job % COLUMN_TILES;
+        column_tile = job % column_tiles;
       }
       const ExpertTile tile = ExpertTile::unpacked(
           {__shfl_sync(ALL_LANES, ahead.x, lane), __shfl_sync(ALL_LANES, ahead.y, lane)});
       if (MOST_CUTS == 1 || tile.count > 0)
-        use(tile, COLUMN_TILES > 1 ? __shfl_sync(ALL_LANES, column_tile, lane) : 0);
+        use(tile, column_tiles > 1 ? __shfl_sync(ALL_LANES, column_tile, lane) : 0);
     }
-  }
-};
-
-// SwiGLU's result for each row: MXFP4 if QUANTIZE, and else in x's dtype.
-template <int COLUMNS>
-struct Intermediate {
-  void* values;
-  u8* scales;
-
-  // Four neighbouring lanes write a block. Those that are not `wanted` only help to round it.
-  DEVICE void store(int row, int octet, Octet x, bool wanted) const {
-    const i64 index = i64(row) * (COLUMNS / 8) + octet;
-    if constexpr (QUANTIZE) {
-      const RoundedOctet rounded = round_to_mxfp4(x);
-      if (wanted) ((u32*)values)[index] = pack_e2m1(rounded.values);
-      if (wanted && octet % 4 == 0) scales[index / 4] = rounded.scale;
-    } else if (wanted) {
-      ((Octet*)values)[index] = x;
-    }
-  }
-
-  // With QUANTIZE, these two make this a source for `stage_token`.
-
-  DEVICE uint2 load(int row, int octet) const {
-    const i64 index = i64(row) * (COLUMNS / 8) + octet;
-    return {((const u32*)values)[index], scales[index / 4]};
-  }
-
-  DEVICE static RoundedOctet round(uint2 loaded) {
-    const bool is_zero = (loaded.x & 0x77777777) == 0 && loaded.y != 255;
-    return {unpack_e2m1(loaded.x), int(loaded.y), is_zero};
   }
 };

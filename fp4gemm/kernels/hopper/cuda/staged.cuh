@@ -20,14 +20,29 @@ constexpr int LOWEST_TAME_SCALE = 127 - 60, HIGHEST_TAME_SCALE = 127 + 60;
 struct ScaleRange {
   int top = 0, bottom = 255;
 
+  DEVICE void include(int scale) {
+    top = max(top, scale);
+    bottom = min(bottom, scale);
+  }
+
   DEVICE void include(const RoundedOctet& x) {
-    if (x.is_zero) return;
-    top = max(top, x.scale);
-    bottom = min(bottom, x.scale);
+    if (!x.is_zero) include(x.scale);
   }
 
   DEVICE ScaleRange across_warp() const {
     return {__reduce_max_sync(ALL_LANES, top), __reduce_min_sync(ALL_LANES, bottom)};
+  }
+
+  // Across one warp or the whole block.
+  template <int THREADS>
+  DEVICE ScaleRange across() const {
+    const ScaleRange own = across_warp();
+    if constexpr (THREADS == 32) return own;
+    __shared__ int2 of_warp[THREADS / 32];
+    if (lane_id() == 0) of_warp[threadIdx.x / 32] = {own.top, own.bottom};
+    __syncthreads();
+    const int2 other = of_warp[min(lane_id(), THREADS / 32 - 1)];
+    return ScaleRange{other.x, other.y}.across_warp();
   }
 
   // The scale that is normalised. It is at least 14, so that the factor is a normal number.
@@ -84,10 +99,13 @@ struct StagedTokens {
     }
   }
 
-  // For a wide token, call this too.
+  DEVICE void write_lift(int row, u32 block, int scale, ScaleRange range) const {
+    lifts[i64(row) * BLOCKS + block] = max(1 - range.exponent(scale), 0);
+  }
+
+  // For a wide token, call this as well as `write`.
   DEVICE void write_lift(int row, u32 index, const RoundedOctet& x, ScaleRange range) const {
-    if (FP8 && index % 4 == 0 && index / 4 < BLOCKS)
-      lifts[i64(row) * BLOCKS + index / 4] = max(1 - range.exponent(x.scale), 0);
+    if (FP8 && index % 4 == 0 && index / 4 < BLOCKS) write_lift(row, index / 4, x.scale, range);
   }
 
   DEVICE void write_e5m2(int row, u32 index, const Octet& e2m1, int exponent) const {
@@ -118,7 +136,6 @@ struct StagedTokens {
   }
 };
 
-// A source of tokens has `load(row, octet)`, and `round` for what that returns.
 struct DenseTokens {
   const u16* values;
 
@@ -135,11 +152,11 @@ struct DenseTokens {
 };
 
 // THREADS threads, one warp or the whole block, stage a token. They hold all of it while they find its range.
-template <int THREADS, typename Source>
-DEVICE void stage_token(const Source& source, const StagedTokens& staged, int row) {
+template <int THREADS>
+DEVICE void stage_token(const DenseTokens& source, const StagedTokens& staged, int row) {
   constexpr int OCTETS = ceil_div(STEPS * 16, THREADS);
   const u32 thread = threadIdx.x % THREADS;
-  decltype(source.load(0, 0)) loaded[OCTETS] = {};
+  Octet loaded[OCTETS] = {};
   UNROLL for (int i = 0; i < OCTETS; i++) {
     if ((i + 1) * THREADS <= K / 8 || i * THREADS + thread < K / 8)
       loaded[i] = source.load(row, i * THREADS + thread);
@@ -147,14 +164,7 @@ DEVICE void stage_token(const Source& source, const StagedTokens& staged, int ro
   RoundedOctet x[OCTETS];
   ScaleRange range;
   UNROLL for (int i = 0; i < OCTETS; i++) range.include(x[i] = source.round(loaded[i]));
-  range = range.across_warp();
-  if constexpr (THREADS > 32) {
-    __shared__ int2 of_warp[THREADS / 32];
-    if (lane_id() == 0) of_warp[thread / 32] = {range.top, range.bottom};
-    __syncthreads();
-    const int2 other = of_warp[min(lane_id(), THREADS / 32 - 1)];
-    range = ScaleRange{other.x, other.y}.across_warp();
-  }
+  range = range.across<THREADS>();
   if (thread == 0) staged.factors[row] = range.factor();
   UNROLL for (int i = 0; i < OCTETS; i++) staged.write(row, i * THREADS + thread, x[i], range);
   if (range.is_wide()) {

@@ -1,0 +1,42 @@
+// SwiGLU's result, between the gate/up GEMM and the launch that stages it for the down GEMM.
+//
+// For the FP8 tensor cores it is MXFP4, with the bits of a word placed as in prepared weights, so that the
+// same byte table decodes it. Otherwise it is the 16-bit values that the down GEMM multiplies.
+#pragma once
+#include "staged.cuh"
+
+// Eight values on the e2m1 grid, as a word for ByteTable.
+DEVICE u32 pack_e2m1(Octet x) {
+  // Times 2^-126, an e2m1 value has its three bits at 6 to 8, subnormal 0.5 included.
+  x = times(x, scale_pair(1));
+  u32 magnitudes[2], signs[2];
+  UNROLL for (int part = 0; part < 2; part++) {
+    const u32 first = x.pair[2 * part], second = x.pair[2 * part + 1];
+    const u32 bytes = permute_bytes(first >> 6, second >> 6, 0x6420);
+    magnitudes[part] = bytes | bytes >> 4;
+    signs[part] = permute_bytes(first, second, 0x7531) & 0x80808080;
+  }
+  return permute_bytes(magnitudes[0], magnitudes[1], 0x6420) | signs[0] | signs[1] >> 4;
+}
+
+template <int COLUMNS>
+struct Intermediate {
+  static constexpr int ROW_STEPS = ceil_div(COLUMNS, STEP);
+
+  Octet* values;  // MXFP4 is [rows][ROW_STEPS][word of a block][block of a step]
+  u8* scales;     // [rows][ROW_STEPS][block of a step]
+
+  // Four neighbouring lanes write a block. Those that are not `wanted` only help to round it.
+  DEVICE void store(int row, u32 block, Octet x, bool wanted) const {
+    const u32 word = lane_id() % 4;
+    if constexpr (FP8) {
+      const RoundedOctet rounded = round_to_mxfp4(x);
+      const i64 step = i64(row) * ROW_STEPS + block / 4;
+      if (wanted) values[4 * step + word].pair[block % 4] = pack_e2m1(rounded.values);
+      if (wanted && word == 0) scales[4 * step + block % 4] = rounded.scale;
+    } else {
+      if (QUANTIZE) x = dequantized(round_to_mxfp4(x));
+      if (wanted) values[i64(row) * (COLUMNS / 8) + 4 * block + word] = x;
+    }
+  }
+};
