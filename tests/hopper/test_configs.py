@@ -91,7 +91,7 @@ def test_chunks_give_the_bits_of_separate_calls():
 @pytest.mark.parametrize("given", [{}, {"down_turns": 0}], ids=["any", "rows"])
 def test_any_moe_config_is_right_and_repeats_its_bits_memcheck(given, seed):
     draw, (precision, dtype) = random.Random(seed), PRECISIONS[seed % 4]
-    m, inter, hidden = draw.choice([5, 90, 700]), draw.choice([96, 256, 544]), draw.choice([160, 1120])
+    m, inter, hidden = draw.choice([5, 90, 700]), draw.choice([96, 256, 544, 4128]), draw.choice([160, 1120])
     experts, top_k = draw.choice([3, 41]), 3
     choice = random_choice(
         "two_stage", MoeProblem(m, inter, hidden, experts, top_k, precision, dtype, "hopper"), draw, **given
