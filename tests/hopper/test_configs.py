@@ -9,7 +9,8 @@ import fp4gemm
 from fp4gemm import Choice, LinearProblem, MoeProblem, MXFP4Tensor
 from fp4gemm.routing.hopper import HOPPER_ROUTES
 from fp4gemm.target import named_target
-from tests.support import exact_values, excess_error
+from tests.contract.cases import exact_linear
+from tests.support import excess_error
 
 on_hopper = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="needs sm_90"
@@ -61,18 +62,16 @@ def test_any_dense_config_is_right_memcheck(name, seed):
         torch.randn(n, device="cuda"),
     )
     y = fp4gemm.linear(x, w.prepare(), bias, precision=precision, route=choice)
-    seen = exact_values(*fp4gemm.quantize(x).to_packed()) if precision == "a4w4" else x.double()
-    assert excess_error(y, seen @ exact_values(*w.to_packed()).T + bias) < 1e-4, choice
+    assert excess_error(y, exact_linear(x, w, bias, precision=precision)) < 1e-4, choice
 
 
 @pytest.mark.parametrize("precision", ["a4w4", "a16w4"])
 @pytest.mark.parametrize("block_m", [176, 208, 240])
 def test_a_tile_of_two_slices_with_a_short_last_batch(block_m, precision):
     x, w = tokens_with_wide_rows(500, 608, torch.bfloat16), weight_with_wide_rows(200, 608)
-    choice = Choice("two_pass", {"block_m": block_m, "block_n": 64, "steps": 2 if block_m < 240 else 1})
+    choice = Choice("two_pass", {"block_m": block_m, "block_n": 64, "steps": 2})
     y = fp4gemm.linear(x, w.prepare(), precision=precision, route=choice)
-    seen = exact_values(*fp4gemm.quantize(x).to_packed()) if precision == "a4w4" else x.double()
-    assert excess_error(y, seen @ exact_values(*w.to_packed()).T) < 1e-4
+    assert excess_error(y, exact_linear(x, w, precision=precision)) < 1e-4
 
 
 def test_chunks_give_the_bits_of_separate_calls():

@@ -163,12 +163,16 @@ class Launch:
         config.gridDimX, config.gridDimY, config.gridDimZ = self._blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = self._spec.threads, 1, 1
         config.sharedMemBytes, config.hStream = self._spec.shared_bytes, driver.CUstream(stream)
-        attribute, names = driver.CUlaunchAttribute(), driver.CUlaunchAttributeID
+        attributes, names = [], driver.CUlaunchAttributeID
         if self._spec.starts_early:
-            attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            attribute.value.programmaticStreamSerializationAllowed = 1
-        else:
-            attribute.id = names.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
-            attribute.value.cooperative = int(self._spec.cooperative)
-        config.attrs, config.numAttrs = [attribute], int(self._spec.starts_early or self._spec.cooperative)
+            overlap = driver.CUlaunchAttribute()
+            overlap.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            attributes.append(overlap)
+        if self._spec.cooperative:
+            together = driver.CUlaunchAttribute()
+            together.id = names.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+            together.value.cooperative = 1
+            attributes.append(together)
+        config.attrs, config.numAttrs = attributes, len(attributes)
         return config

@@ -53,7 +53,7 @@ DEVICE void stage_codes(const Intermediate<K>& source, const StagedTokens& stage
     }
     *(Octet*)staged.chunk(row, chunk / 8, chunk % 8) = bytes;
     if (range.is_wide() && chunk % 2 == 0)
-      staged.write_lift(row, chunk / 2, codes[i].scale(chunk / 2 % 4), range);
+      staged.write_block_lift(row, chunk / 2, codes[i].scale(chunk / 2 % 4), range);
   }
 }
 

@@ -99,13 +99,13 @@ struct StagedTokens {
     }
   }
 
-  DEVICE void write_lift(int row, u32 block, int scale, ScaleRange range) const {
+  DEVICE void write_block_lift(int row, u32 block, int scale, ScaleRange range) const {
     lifts[i64(row) * BLOCKS + block] = max(1 - range.exponent(scale), 0);
   }
 
   // For a wide token, call this as well as `write`.
   DEVICE void write_lift(int row, u32 index, const RoundedOctet& x, ScaleRange range) const {
-    if (FP8 && index % 4 == 0 && index / 4 < BLOCKS) write_lift(row, index / 4, x.scale, range);
+    if (FP8 && index % 4 == 0 && index / 4 < BLOCKS) write_block_lift(row, index / 4, x.scale, range);
   }
 
   DEVICE void write_e5m2(int row, u32 index, const Octet& e2m1, int exponent) const {
