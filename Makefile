@@ -1,8 +1,10 @@
 # Everything is installed into .venv, which also sees the packages of the Python that makes it.
 # So a machine's own ROCm or CUDA torch, Triton and aiter are used where they exist, and never replaced.
+# A tool that was already installed has no script in .venv/bin, so tools are run as modules.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-PIP := $(BIN)/pip install --quiet --no-compile
+RUN := $(BIN)/python -m
+PIP := $(RUN) pip install --quiet --no-compile
 TORCH ?= torch==2.13.0
 TRITON ?= triton==3.6.0
 NVRTC ?= nvidia-cuda-nvrtc==13.0.* cuda-bindings==13.0.*
@@ -12,26 +14,26 @@ export PATH := $(BIN):$(PATH)
 .PHONY: demo test lint test-newest-triton gpu-report llvm
 
 demo: .venv/installed
-	$(BIN)/fp4gemm run 16 2112 7168
+	$(RUN) fp4gemm run 16 2112 7168
 
 test: .venv/dev-installed .cache/aiter/fetched llvm
-	$(BIN)/pytest -n $(JOBS) --maxprocesses 16 --dist loadfile $(PYTEST_ARGS)
+	$(RUN) pytest -n $(JOBS) --maxprocesses 16 --dist loadfile $(PYTEST_ARGS)
 
 lint: .venv/dev-installed llvm
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
 	clang-format-22 --dry-run -Werror hip/*.hip fp4gemm/kernels/hopper/cuda/*
 
 test-newest-triton: .venv/dev-installed .cache/aiter/fetched llvm
 	$(PIP) --upgrade --no-deps --target .cache/newest-triton triton
-	PYTHONPATH=.cache/newest-triton $(BIN)/pytest -n $(JOBS) -m newest_triton tests/gfx950
+	PYTHONPATH=.cache/newest-triton $(RUN) pytest -n $(JOBS) -m newest_triton tests/gfx950
 
 # Tests every route on this machine's GPU, then times them beside their peers.
 gpu-report: .venv/dev-installed
-	$(BIN)/fp4gemm doctor
-	$(BIN)/pytest -n $(JOBS) --maxprocesses 8 -m gpu --ignore tests/sim
-	$(BIN)/fp4gemm bench contest llm moe --json gpu-report.json --plot gpu-report.png
+	$(RUN) fp4gemm doctor
+	$(RUN) pytest -n $(JOBS) --maxprocesses 8 -m gpu --ignore tests/sim
+	$(RUN) fp4gemm bench contest llm moe --json gpu-report.json --plot gpu-report.png
 
 llvm:
 	@for tool in clang-22 ld.lld-22 llvm-objdump-22 clang-format-22; do \
@@ -53,5 +55,5 @@ llvm:
 	touch $@
 
 .cache/aiter/fetched: | .venv/dev-installed
-	$(BIN)/python -m fp4gemm.sim.fetch .cache/aiter
+	$(RUN) fp4gemm.sim.fetch .cache/aiter
 	touch $@
