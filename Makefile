@@ -23,7 +23,7 @@ lint: .venv/dev-installed llvm
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
-	clang-format-22 --dry-run -Werror hip/*.hip fp4gemm/kernels/hopper/cuda/*
+	clang-format-22 --dry-run -Werror hip/*.hip fp4gemm/backends/sm90/cuda/*
 
 test-newest-triton: .venv/dev-installed .cache/aiter/fetched llvm
 	$(PIP) --upgrade --no-deps --target .cache/newest-triton triton

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from fp4gemm.format.rounding import DEFAULT_ROUNDING, Rounding
 from fp4gemm.format.tensor import MXFP4Tensor
+from fp4gemm.precision import PRECISIONS, Precision
 
 _FP32 = torch.finfo(torch.float32)
-PRECISIONS = ("a4w4", "a16w4")
 ACTIVATION_DTYPES = (torch.bfloat16, torch.float16)
 CHUNK_TOKENS = 8192
 CHUNK_SLOTS = 81920  # tokens x top_k
@@ -81,10 +81,31 @@ class MoeProblem:
 
 Problem = LinearProblem | MoeProblem
 
+# Parts of a route's `supports`, for the fields that most routes take in full.
+_Supported = dict[str, tuple[Any, ...]]
+_OPTIONAL_TENSOR = (None, torch.dtype)
+ANY_DTYPE_AND_ROUNDING: _Supported = {"dtype": (torch.dtype,), "rounding": (Rounding,)}
+ANY_BIAS: _Supported = {"bias": _OPTIONAL_TENSOR}
+ANY_MOE_OPERANDS: _Supported = {
+    "activation": (SwiGLU,),
+    **dict.fromkeys(("topk_weights", "topk_ids"), (torch.dtype,)),
+    **dict.fromkeys(("gate_up_bias", "down_bias", "expert_map"), _OPTIONAL_TENSOR),
+}
+
+
+def precision_of(problem: Problem) -> Precision:
+    return PRECISIONS[problem.precision]
+
 
 def chunk_tokens(top_k: int) -> int:
     """The most tokens in one MoeProblem that is routed. Longer inputs are worked in chunks."""
     return min(CHUNK_TOKENS, CHUNK_SLOTS // top_k)
+
+
+class LinearOperands(NamedTuple):
+    x: torch.Tensor
+    w: MXFP4Tensor
+    bias: torch.Tensor | None = None
 
 
 class MoeOperands(NamedTuple):
@@ -100,8 +121,9 @@ class MoeOperands(NamedTuple):
 
 # A launcher is built once for a problem and then writes `out`, its last argument. It is given checked,
 # contiguous tensors on the current device. x and out are 2-D, 16-byte aligned and have at least one row.
-LinearLauncher = Callable[[torch.Tensor, MXFP4Tensor, torch.Tensor | None, torch.Tensor], None]
+LinearLauncher = Callable[[LinearOperands, torch.Tensor], None]
 MoeLauncher = Callable[[MoeOperands, torch.Tensor], None]
+Launcher = Callable[[Any, torch.Tensor], None]
 
 
 def build_in_chunks(

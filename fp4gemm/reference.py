@@ -1,17 +1,21 @@
-"""The definition of `linear` and `moe`, in plain torch. It is also the `torch` route, the CPU's default."""
+"""The definition of `linear` and `moe`, in plain torch."""
 
 import torch
 
 from fp4gemm.format.layouts import row_chunks
-from fp4gemm.format.rounding import Rounding, decode_blocks, encode_blocks
+from fp4gemm.format.rounding import decode_blocks
 from fp4gemm.format.tensor import MXFP4Tensor
-from fp4gemm.problem import LinearLauncher, LinearProblem, MoeLauncher, MoeOperands, MoeProblem, SwiGLU
+from fp4gemm.problem import (
+    LinearLauncher,
+    LinearOperands,
+    LinearProblem,
+    MoeLauncher,
+    MoeOperands,
+    MoeProblem,
+    SwiGLU,
+    precision_of,
+)
 from fp4gemm.target import Target
-
-
-def seen_activations(x: torch.Tensor, precision: str, rounding: Rounding) -> torch.Tensor:
-    """The fp32 values that the GEMM multiplies."""
-    return x.float() if precision == "a16w4" else decode_blocks(*encode_blocks(x, rounding), torch.float32)
 
 
 def multiply_into(
@@ -42,22 +46,25 @@ def local_expert_ids(topk_ids: torch.Tensor, expert_map: torch.Tensor | None) ->
 
 
 def build_torch_linear(problem: LinearProblem, target: Target) -> LinearLauncher:
-    def launch(x: torch.Tensor, w: MXFP4Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+    round_activations = precision_of(problem).round_activations
+
+    def launch(operands: LinearOperands, out: torch.Tensor) -> None:
+        x, w, bias = operands
         for rows in row_chunks(problem.m, problem.k, 1 << 24):
-            multiply_into(
-                out[rows], seen_activations(x[rows], problem.precision, problem.rounding), w, 0, bias
-            )
+            multiply_into(out[rows], round_activations(x[rows], problem.rounding), w, 0, bias)
 
     return launch
 
 
 def build_torch_moe(problem: MoeProblem, target: Target) -> MoeLauncher:
+    round_activations = precision_of(problem).round_activations
+
     def project(x: torch.Tensor, bank: MXFP4Tensor, expert: int, bias: torch.Tensor | None) -> torch.Tensor:
         product = x.new_empty(len(x), bank.shape[1])
         return multiply_into(product, x, bank, expert, None if bias is None else bias[expert])
 
     def launch(operands: MoeOperands, out: torch.Tensor) -> None:
-        x = seen_activations(operands.x, problem.precision, problem.rounding)
+        x = round_activations(operands.x, problem.rounding)
         ids = local_expert_ids(operands.topk_ids, operands.expert_map)
         total = torch.zeros_like(x)
         for expert in range(problem.experts):
@@ -69,7 +76,7 @@ def build_torch_moe(problem: MoeProblem, target: Target) -> MoeLauncher:
                 continue
             gate_up = project(x[tokens], operands.gate_up, expert, operands.gate_up_bias)
             hidden = apply_swiglu(gate_up, problem.activation).to(problem.dtype)
-            hidden = seen_activations(hidden, problem.precision, problem.rounding)
+            hidden = round_activations(hidden, problem.rounding)
             weight = torch.where(slots, operands.topk_weights.float(), 0).sum(1, keepdim=True)
             result = weight[tokens] * project(hidden, operands.down, expert, operands.down_bias)
             total[tokens] += torch.where(routed[tokens], result, 0)

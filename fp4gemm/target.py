@@ -2,12 +2,10 @@
 
 import functools
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-
-COMPUTE_UNITS = {"gfx950": 256, "sm_90": 132}
 
 
 @dataclass(frozen=True)
@@ -16,13 +14,11 @@ class Target:
 
     arch: str
     compute_units: int = 1
-    # Why aiter cannot be used. Importing it is slow, so it counts as present until a route needs it.
-    aiter_missing: str | None = None
+    # (name, why) of each dependency known to be missing. One counts as present until a route needs it.
+    missing: tuple[tuple[str, str], ...] = ()
 
-
-def named_target(arch: str) -> Target:
-    """The usual chip of an architecture, for asking about a GPU that is not in this machine."""
-    return Target(arch, COMPUTE_UNITS.get(arch, 1 if arch == "cpu" else 128))
+    def lacking(self, dependency: str, why: str) -> "Target":
+        return replace(self, missing=(*self.missing, (dependency, why)))
 
 
 def active_triton_driver() -> Any:
@@ -38,8 +34,9 @@ def target_of(device: torch.device) -> Target:
     if driver is not None and driver.get_active_torch_device() == device:
         claimed = driver.get_current_target()
         if claimed.backend == "hip":
-            return named_target(claimed.arch)
-    return named_target("cpu")
+            chip = driver.utils.get_device_properties(driver.get_current_device())
+            return Target(claimed.arch, chip["multiprocessor_count"])
+    return Target("cpu")
 
 
 @functools.cache

@@ -1,1 +1,1 @@
-"""The benchmark and the tuner."""
+"""Times fp4gemm beside its peers and the floor."""

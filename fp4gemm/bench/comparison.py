@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from rich.progress import Progress
 
-from fp4gemm.bench.cases import Case, case_for, forget_cases
 from fp4gemm.bench.peers import peers_here
-from fp4gemm.bench.timing import REPEATS, time_cold, time_launches
-from fp4gemm.bench.trials import COMPILE_SECONDS, compile_trial
-from fp4gemm.bench.workers import DEFAULT_JOBS, CallFailedError, Worker, WorkerPool
 from fp4gemm.ops.planning import decide_here
-from fp4gemm.problem import PRECISIONS, Problem
-from fp4gemm.routing.table_format import sizes_of
+from fp4gemm.precision import PRECISIONS
+from fp4gemm.problem import Problem
+from fp4gemm.routing.table.format import sizes_of
 from fp4gemm.target import Target, target_of
+from fp4gemm.testing.cases import Case, case_for, forget_cases
+from fp4gemm.testing.compiling import COMPILE_SECONDS, compile_trial
+from fp4gemm.testing.timing import REPEATS, time_cold, time_launches
+from fp4gemm.testing.workers import DEFAULT_JOBS, CallFailedError, Worker, WorkerPool
 
 FLOOR = "floor"
 # What a worker that builds a peer's expert bank may need.

@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from fp4gemm.bench.cases import Case, flops
-from fp4gemm.bench.timing import time_cold
+from fp4gemm.testing.cases import Case, flops
+from fp4gemm.testing.timing import time_cold
 
 _SQUARE = 8192
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from fp4gemm.bench.cases import Case, Errors
+from fp4gemm.backends.gfx950.aiter.bridge import why_aiter_is_missing
 from fp4gemm.format.tensor import MXFP4Tensor
-from fp4gemm.kernels.aiter_bridge import why_aiter_is_missing
+from fp4gemm.testing.cases import Case, Errors
 
 Call = Callable[[torch.Tensor], torch.Tensor]
 # The peer that `a16w4` is measured against: like it, it keeps activations in bf16 and weights in FP4.
@@ -114,12 +114,12 @@ def _humming_moe(case: Case, fp8: bool) -> Call:
 
 
 def _aiter_linear(case: Case) -> Call:
-    from fp4gemm.kernels.aiter_bridge import aiter_own_linear
+    from fp4gemm.backends.gfx950.aiter.bridge import aiter_own_linear
 
     return aiter_own_linear(*case.plain[0].to_aiter())
 
 
 def _aiter_moe(case: Case) -> Call:
-    from fp4gemm.kernels.aiter_bridge import aiter_own_moe
+    from fp4gemm.backends.gfx950.aiter.bridge import aiter_own_moe
 
     return aiter_own_moe(*case.plain[0].to_aiter(), *case.plain[1].to_aiter(), *case.routing)

@@ -8,7 +8,7 @@ from typing import Any
 
 from fp4gemm.bench.comparison import FLOOR
 from fp4gemm.bench.report import Record, contenders_in, geomean, groups, shape_of
-from fp4gemm.problem import PRECISIONS
+from fp4gemm.precision import PRECISIONS
 
 _FORMATS = (".png", ".svg", ".pdf")
 _OUR_COLOURS = {"a4w4": "#d55e00", "a16w4": "#e69f00", FLOOR: "#222222"}

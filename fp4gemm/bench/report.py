@@ -11,8 +11,8 @@ from rich.table import Table
 
 from fp4gemm.bench.comparison import FLOOR
 from fp4gemm.bench.peers import A16_PEER
-from fp4gemm.problem import PRECISIONS
-from fp4gemm.routing.table_format import SIZE_NAMES
+from fp4gemm.precision import PRECISIONS
+from fp4gemm.routing.table.format import SIZE_NAMES
 
 RESULTS_VERSION = 1
 Record = dict[str, Any]

@@ -8,12 +8,8 @@ import typer
 
 from fp4gemm.bench import report
 from fp4gemm.bench.comparison import FLOOR, Comparison
-from fp4gemm.bench.machine import describe_machine, gpu_target, installed_version
 from fp4gemm.bench.peers import peers_here
 from fp4gemm.bench.plots import check_plot_file, save_plot
-from fp4gemm.bench.shapes import SUITES, named_problems
-from fp4gemm.bench.timing import REPEATS
-from fp4gemm.bench.workers import DEFAULT_JOBS
 from fp4gemm.cli.common import (
     Jobs,
     Load,
@@ -26,7 +22,12 @@ from fp4gemm.cli.common import (
     with_each_m,
 )
 from fp4gemm.format.tensor import prepared_layout
-from fp4gemm.problem import PRECISIONS, Problem
+from fp4gemm.precision import PRECISIONS
+from fp4gemm.problem import Problem
+from fp4gemm.testing.machine import describe_machine, gpu_target, installed_version
+from fp4gemm.testing.shapes import SUITES, named_problems
+from fp4gemm.testing.timing import REPEATS
+from fp4gemm.testing.workers import DEFAULT_JOBS
 
 
 def bench(

@@ -15,11 +15,11 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from fp4gemm.bench.shapes import checked_problem
 from fp4gemm.files import write_atomically
 from fp4gemm.format.rounding import Rounding
 from fp4gemm.problem import Problem
-from fp4gemm.routing.table_format import sizes_of
+from fp4gemm.routing.table.format import sizes_of
+from fp4gemm.testing.shapes import checked_problem
 
 
 class Precision(StrEnum):

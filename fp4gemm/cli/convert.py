@@ -46,8 +46,8 @@ def convert(
         raise ImportError("convert needs the models extra: pip install 'fp4gemm[models]'") from None
 
     import fp4gemm.nn
-    from fp4gemm.nn.folders import locate
-    from fp4gemm.nn.loading import load_unquantized
+    from fp4gemm.nn.checkpoints.folders import locate
+    from fp4gemm.nn.checkpoints.loading import load_unquantized
 
     source = locate(model, revision, weights=False)
     has_tokenizer = any(source.glob("tokenizer*"))

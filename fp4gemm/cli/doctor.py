@@ -11,18 +11,18 @@ import torch
 import typer
 
 import fp4gemm
-from fp4gemm.bench.cases import Case
-from fp4gemm.bench.machine import default_device, installed_version, triton_version
+from fp4gemm.backends.gfx950.aiter.bridge import why_aiter_is_missing
 from fp4gemm.cli.common import show
 from fp4gemm.cli.simulation import NO_TRITON, aiter_kernel_folder, why_no_aiter_kernels
 from fp4gemm.format.tensor import prepared_layout
-from fp4gemm.kernels.aiter_bridge import why_aiter_is_missing
 from fp4gemm.ops.planning import decide_here
 from fp4gemm.problem import LinearProblem, MoeProblem
 from fp4gemm.routing.router import routes_for
-from fp4gemm.routing.table_files import SHIPPED_TABLE, overlay_path, read_rows
-from fp4gemm.routing.table_format import label
+from fp4gemm.routing.table.files import SHIPPED_TABLE, overlay_path, read_rows
+from fp4gemm.routing.table.format import label
 from fp4gemm.target import Target, target_of
+from fp4gemm.testing.cases import Case
+from fp4gemm.testing.machine import default_device, installed_version, triton_version
 
 # Each optional package, and what it is for.
 _EXTRAS = {

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from fp4gemm.bench.machine import default_device
+from fp4gemm.backends.registry import named_target
+from fp4gemm.backends.route import Choice
 from fp4gemm.cli.common import (
     AsJson,
     DType,
@@ -25,11 +26,11 @@ from fp4gemm.cli.simulation import compiled_launches, why_no_aiter_kernels
 from fp4gemm.format.tensor import prepared_layout
 from fp4gemm.problem import MoeProblem, Problem, chunk_tokens
 from fp4gemm.routing.explain import explain_decision
-from fp4gemm.routing.route import Choice
-from fp4gemm.routing.table_checks import describe_sizes
-from fp4gemm.routing.table_files import active_rows, overlay_path
-from fp4gemm.routing.table_format import check_architecture, describe_choice, label
-from fp4gemm.target import COMPUTE_UNITS, named_target, target_of
+from fp4gemm.routing.table.checks import describe_sizes
+from fp4gemm.routing.table.files import active_rows, overlay_path
+from fp4gemm.routing.table.format import check_architecture, describe_choice, label
+from fp4gemm.target import target_of
+from fp4gemm.testing.machine import default_device
 
 _LARGEST_OPERAND = 1 << 33
 
@@ -64,7 +65,7 @@ def explain(
     if arch:
         check_architecture(arch)
     target = named_target(arch) if arch else target_of(default_device())
-    target = replace(target, aiter_missing=None if aiter else "aiter is taken to be absent")
+    target = target if aiter else target.lacking("aiter", "aiter is taken to be absent")
     problem = typed_problem(m, n, k, experts, top_k, precision, dtype, ties)
     problem = replace(problem, layout=prepared_layout(target.arch) if layout == "prepared" else str(layout))
     biases: dict[str, Any] = dict.fromkeys(
@@ -133,7 +134,7 @@ def _show_kernels(answer: dict[str, Any]) -> None:
     if "kernels" not in answer:
         return
     show("kernels, compiled here:" if answer["kernels"] else f"kernels not shown: {answer['why_no_kernels']}")
-    units = COMPUTE_UNITS["gfx950"]
+    units = named_target("gfx950").compute_units
     for kernel in answer["kernels"] or ():
         groups, counts = kernel["workgroups"], kernel["k_loop"] or kernel["whole_kernel"]
         show(

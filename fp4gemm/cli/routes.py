@@ -7,16 +7,16 @@ from typing import Annotated, Any
 import typer
 
 import fp4gemm
-from fp4gemm.bench.cases import WrongResultError
-from fp4gemm.bench.cut_down import check_trial, cut_trials, row_choices
 from fp4gemm.cli.common import AsJson, show
 from fp4gemm.cli.explain import explain
 from fp4gemm.cli.simulation import simulator
-from fp4gemm.routing.table import Row
-from fp4gemm.routing.table_checks import describe_sizes
-from fp4gemm.routing.table_diff import Change, changes
-from fp4gemm.routing.table_files import read_rows, shipped_rows, table_paths
-from fp4gemm.routing.table_format import TableError, describe_choice, label
+from fp4gemm.routing.table.checks import describe_sizes
+from fp4gemm.routing.table.diff import Change, changes
+from fp4gemm.routing.table.files import read_rows, shipped_rows, table_paths
+from fp4gemm.routing.table.format import TableError, describe_choice, label
+from fp4gemm.routing.table.row import Row
+from fp4gemm.testing.cases import WrongResultError
+from fp4gemm.testing.cut_down import check_trial, cut_trials, row_choices
 
 routes_app = typer.Typer(no_args_is_help=True, help="Explain, check and compare route tables.")
 routes_app.command()(explain)

@@ -10,16 +10,16 @@ import torch
 import typer
 
 import fp4gemm
-from fp4gemm.bench.cases import Case, WrongResultError, bytes_needed
-from fp4gemm.bench.machine import default_device
-from fp4gemm.bench.timing import time_cold
 from fp4gemm.cli.common import DType, Experts, Precision, SizeK, SizeM, SizeN, Ties, TopK, show, typed_problem
 from fp4gemm.cli.simulation import simulator
 from fp4gemm.format.tensor import prepared_layout
 from fp4gemm.ops.planning import decide_here
 from fp4gemm.problem import Problem
-from fp4gemm.routing.table_format import describe_choice, label
+from fp4gemm.routing.table.format import describe_choice, label
 from fp4gemm.target import target_of
+from fp4gemm.testing.cases import Case, WrongResultError, bytes_needed
+from fp4gemm.testing.machine import default_device
+from fp4gemm.testing.timing import time_cold
 
 
 def run(

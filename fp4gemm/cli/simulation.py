@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 import fp4gemm
+from fp4gemm.backends.route import Choice
 from fp4gemm.format.rounding import BLOCK
 from fp4gemm.format.tensor import MXFP4Tensor
 from fp4gemm.problem import MoeProblem, Problem
-from fp4gemm.routing.route import Choice
-from fp4gemm.routing.table_files import SHIPPED_TABLE
+from fp4gemm.routing.table.files import SHIPPED_TABLE
 
 NO_TRITON = "the gfx950 simulator needs Triton: pip install 'fp4gemm[sim]'"
 

@@ -7,13 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from fp4gemm.bench.machine import describe_machine, gpu_target
+from fp4gemm.backends.registry import backends_for, named_target
 from fp4gemm.bench.report import RESULTS_VERSION, figure, geomean, shape_of
-from fp4gemm.bench.shapes import SUITES, named_problems
-from fp4gemm.bench.trials import TrialRunner
-from fp4gemm.bench.tuner import OPT_IN_ROUTES, tunable_routes
-from fp4gemm.bench.tuning_run import TuningRun
-from fp4gemm.bench.workers import DEFAULT_JOBS
 from fp4gemm.cli.common import (
     Jobs,
     Load,
@@ -26,11 +21,16 @@ from fp4gemm.cli.common import (
     with_each_m,
 )
 from fp4gemm.format.rounding import Rounding
-from fp4gemm.kernels.aiter_bridge import why_aiter_is_missing
 from fp4gemm.problem import Problem
-from fp4gemm.routing.table_files import overlay_path, table_paths
-from fp4gemm.routing.table_format import check_architecture, describe_choice, label, unknown_name
-from fp4gemm.target import Target, named_target
+from fp4gemm.routing.table.files import overlay_path, table_paths
+from fp4gemm.routing.table.format import check_architecture, describe_choice, label, unknown_name
+from fp4gemm.target import Target
+from fp4gemm.testing.machine import describe_machine, gpu_target
+from fp4gemm.testing.shapes import SUITES, named_problems
+from fp4gemm.testing.workers import DEFAULT_JOBS
+from fp4gemm.tune.run import TuningRun
+from fp4gemm.tune.search import tunable_routes
+from fp4gemm.tune.trials import TrialRunner
 
 
 def tune(
@@ -85,9 +85,9 @@ def tune(
         table, target, machine, runner, route or (), min_gain / 100, cover or bucket, dry_run, rounds, budget
     )
     if count:
-        for contest in run.plan(problems):
-            shape = f"{label(contest.problem)} {contest.problem.precision}"
-            show(f"{shape}: {len(contest.candidates)} candidates to start with")
+        for search in run.plan(problems):
+            shape = f"{label(search.problem)} {search.problem.precision}"
+            show(f"{shape}: {len(search.candidates)} candidates to start with")
         return
     if fresh:
         run.journal.unlink(missing_ok=True)
@@ -111,7 +111,10 @@ def _target(arch: str | None) -> Target:
         check_architecture(arch)
         return named_target(arch)
     target = gpu_target("tune")
-    return replace(target, aiter_missing=why_aiter_is_missing()) if target.arch == "gfx950" else target
+    for need in {need for route in backends_for(target.arch)[0].routes for need in route.needs}:
+        if reason := need.why_missing():
+            target = target.lacking(need.name, reason)
+    return target
 
 
 def _for_routes(problems: list[Problem], routes: list[str], target: Target) -> list[Problem]:
@@ -119,7 +122,7 @@ def _for_routes(problems: list[Problem], routes: list[str], target: Target) -> l
     for name in routes:
         if name not in known:
             raise ValueError(unknown_name(f"{target.arch} route", name, known))
-    if any(name in OPT_IN_ROUTES for name in routes):  # aiter's MoE stages round in one way only.
+    if "aiter_ck" in routes:  # It rounds in one way only.
         return [replace(p, rounding=Rounding(ties="away")) if p.op == "moe" else p for p in problems]
     return problems
 

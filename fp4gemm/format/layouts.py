@@ -27,6 +27,8 @@ def row_chunks(rows: int, k: int, values: int = CHUNK_VALUES) -> Iterator[slice]
 
 
 class Layout(Protocol):
+    name: str
+
     def pack(self, data: torch.Tensor, scales: torch.Tensor) -> Packed:
         """Plain [..., N, K/2] codes and [..., N, K/32] scales -> the two stored tensors."""
 
@@ -36,6 +38,8 @@ class Layout(Protocol):
 
 class PlainLayout:
     """Row-major, with the even element of each pair in the low nibble. Checkpoints hold this."""
+
+    name = "plain"
 
     def pack(self, data: torch.Tensor, scales: torch.Tensor) -> Packed:
         return data, scales
@@ -57,6 +61,8 @@ class AiterLayout:
     Their padding may hold any bytes.
     """
 
+    name = "aiter"
+
     def pack(self, data: torch.Tensor, scales: torch.Tensor) -> Packed:
         blocks = scales.shape[-1]
         if spare_rows := -data.shape[-2] % 16:
@@ -70,6 +76,16 @@ class AiterLayout:
         tiles = stored[0].view(-1, blocks, 16, 16)[first // 16 : ceil_div(first + count, 16)]
         scales = unshuffle_scales(stored[1][first // 32 * 32 : round_up(first + count, 32)])
         return tiles.transpose(1, 2).reshape(-1, blocks * 16)[:count], scales[first % 32 :][:count, :blocks]
+
+
+PLAIN, AITER = PlainLayout(), AiterLayout()
+# Saved files may hold these two. Each back end adds the one that its architecture prepares.
+LAYOUTS: dict[str, Layout] = {layout.name: layout for layout in (PLAIN, AITER)}
+PREPARED_LAYOUTS: dict[str, str] = {}
+
+
+def register_layout(arch: str, layout: Layout) -> None:
+    LAYOUTS[layout.name], PREPARED_LAYOUTS[arch] = layout, layout.name
 
 
 def shuffle_scales(scales: torch.Tensor) -> torch.Tensor:

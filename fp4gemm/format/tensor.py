@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fp4gemm.format.catalog import LAYOUTS, PREPARED_LAYOUTS
-from fp4gemm.format.layouts import Packed, matrix_count, round_up, row_chunks
+from fp4gemm.format.layouts import LAYOUTS, PREPARED_LAYOUTS, Packed, matrix_count, round_up, row_chunks
 from fp4gemm.format.rounding import BLOCK, DEFAULT_ROUNDING, Rounding, decode_blocks, encode_blocks
 from fp4gemm.target import target_of
 

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from fp4gemm.format.rounding import Rounding
 from fp4gemm.leaderboard.entries import GEMM_ROUNDING, MOE_ROUNDING
 from fp4gemm.problem import LinearProblem, MoeProblem, Problem
+from fp4gemm.testing.shapes import SUITES
 
 BOARD_GPU = "MI355X"
 
@@ -31,20 +33,17 @@ def _moe(tokens: int, experts: int, hidden: int, inter: int, top_k: int) -> Prob
     return MoeProblem(tokens, inter, hidden, experts, top_k, layout="aiter", rounding=MOE_ROUNDING)
 
 
+def _on_the_board(suite: str, rounding: Rounding) -> tuple[Problem, ...]:
+    return tuple(replace(problem, layout="aiter", rounding=rounding) for problem in SUITES[suite])
+
+
 GEMM_BOARD = Board(
     "gemm",
     "amd-mxfp4-mm",
     tolerance=0.01,
     time_limit_s=420,
     tests=(_gemm(8, 2112, 7168), _gemm(16, 3072, 1536), _gemm(64, 3072, 1536), _gemm(256, 2880, 512)),
-    benchmarks=(
-        _gemm(4, 2880, 512),
-        _gemm(16, 2112, 7168),
-        _gemm(32, 4096, 512),
-        _gemm(32, 2880, 512),
-        _gemm(64, 7168, 2048),
-        _gemm(256, 3072, 1536),
-    ),
+    benchmarks=_on_the_board("contest", GEMM_ROUNDING),
 )
 MOE_BOARD = Board(
     "moe",
@@ -52,11 +51,7 @@ MOE_BOARD = Board(
     tolerance=0.05,
     time_limit_s=540,
     tests=(_moe(8, 257, 4096, 1024, 9), _moe(32, 33, 7168, 2048, 9), _moe(128, 65, 4096, 1536, 7)),
-    benchmarks=(
-        *(_moe(tokens, 257, 7168, 256, 9) for tokens in (16, 128, 512)),
-        *(_moe(tokens, 33, 7168, 512, 9) for tokens in (16, 128, 512)),
-        _moe(512, 33, 7168, 2048, 9),
-    ),
+    benchmarks=_on_the_board("moe", MOE_ROUNDING),
 )
 BOARDS = {board.key: board for board in (GEMM_BOARD, MOE_BOARD)}
 

@@ -1,17 +1,27 @@
 """Builds the one file that the server takes, from the library's sources, hip/ and the gfx950 rows."""
 
-from collections.abc import Sequence
+import ast
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fp4gemm.kernels.hip_source import read_hip_source
+from fp4gemm.backends.gfx950.kernels.hip_source import read_hip_source
+from fp4gemm.backends.gfx950.routes import GFX950
 from fp4gemm.leaderboard.boards import BOARD_GPU, Board
-from fp4gemm.leaderboard.joiner import join_modules
+from fp4gemm.leaderboard.joiner import join_modules, names_defined
 from fp4gemm.leaderboard.rules import check_rules
-from fp4gemm.routing.router import routes_for
-from fp4gemm.routing.table import Row
-from fp4gemm.routing.table_files import active_rows, overlay_path
+from fp4gemm.routing.table.files import active_rows, overlay_path
+from fp4gemm.routing.table.row import Row
 
-_OPENING = '''\
+# Each has a module of the same name in stand_ins/, whose definitions take the place of its own.
+_REPLACED_MODULES = (
+    "fp4gemm.backends.gfx950.aiter.bridge",
+    "fp4gemm.backends.gfx950.kernels.hip_source",
+    "fp4gemm.backends.registry",
+    "fp4gemm.ops.planning",
+    "fp4gemm.target",
+)
+_STAND_INS = Path(__file__).with_name("stand_ins")
+_FILE = '''\
 #!POPCORN leaderboard {board.name}
 #!POPCORN gpu {gpu}
 """An entry for {board.name}, written by `fp4gemm submission build {board.key}`.
@@ -20,15 +30,17 @@ Each section is the part of one fp4gemm module that this board needs. Start read
 the end. To change a kernel or a row, change it in the library and build again.
 """
 
+{script}
+
+def custom_kernel(data: BoardInput) -> torch.Tensor:
+    return {entry}(data)
 '''
 
 
 def build_submission(board: Board) -> str:
-    stand_ins = {f"fp4gemm.{module}": source for module, source in _stand_ins(board).items()}
-    script = join_modules(
-        Path(__file__).parents[1], "fp4gemm.leaderboard.entries", "custom_kernel", stand_ins
-    )
-    source = _OPENING.format(board=board, gpu=BOARD_GPU) + script
+    package, entry = Path(__file__).parents[1], f"{board.key}_entry"
+    script = join_modules(package, "fp4gemm.leaderboard.entries", entry, _stand_ins(board))
+    source = _FILE.format(board=board, gpu=BOARD_GPU, script=script, entry=entry)
     check_rules(source, f"{board.key}.py", kernelguard=False)
     return source
 
@@ -43,64 +55,34 @@ def board_rows(board: Board) -> list[Row]:
 
 
 def _stand_ins(board: Board) -> dict[str, str]:
-    """What a submission has in place of the names that read files, load lazily or list every backend."""
-    op, rows = board.op.upper(), board_rows(board)
-    aiter_routes = {route.name for route in routes_for(board.op, "gfx950") if route.backend == "aiter"}
-    with_aiter = any(row.route in aiter_routes for row in rows)
-    backends = ["gfx950", "portable", "aiter"] if with_aiter else ["gfx950", "portable"]
-    builders = ", ".join(f'"{backend}": {backend.upper()}_{op}_BUILDERS' for backend in backends)
-    aiter_missing = "_try_importing_aiter()" if with_aiter else '"no row of this file needs it"'
-    return {
-        "leaderboard.entries": f"""
-def custom_kernel(data: BoardInput) -> torch.Tensor:
-    return {board.key}_entry(data)
-""",
-        "format.catalog": """
-LAYOUTS: dict[str, Layout] = {"plain": PlainLayout(), "aiter": AiterLayout()}
-PREPARED_LAYOUTS = {"gfx950": "aiter"}
-""",
-        "routing.registry": f"""
-from fp4gemm.routing.gfx950 import GFX950_{op}_ROUTES, PORTABLE_{op}_ROUTES
-
-def route_sets(arch: str) -> tuple[RouteSet, ...]:
-    return (GFX950_{op}_ROUTES if arch == "gfx950" else PORTABLE_{op}_ROUTES,)
-""",
-        "routing.table_files": f"""
-# The first row that matches wins. Sizes are inclusive ranges.
-BOARD_ROWS = {_rows_literal(rows)}
-
-def active_rows(overlay: None) -> tuple[Row, ...]:
-    return BOARD_ROWS
-""",
-        "ops.planning": """
-from fp4gemm.leaderboard.standalone import build_launcher
-
-def routing_state(device: torch.device) -> Any:
-    return active_triton_driver() if device.type == "cpu" else None
-""",
-        "ops.backends": f"""
-from fp4gemm.kernels.aiter_builders import AITER_{op}_BUILDERS
-from fp4gemm.kernels.triton.builders import GFX950_{op}_BUILDERS, PORTABLE_{op}_BUILDERS
-
-def builders_of(backend: str) -> Builders:
-    return {{{builders}}}[backend]
-""",
-        "kernels.hip_source": f"""
-def read_hip_source() -> str:
-    return {_text_literal(read_hip_source())}
-""",
-        "kernels.aiter_bridge": f"""
-def why_aiter_is_missing() -> str | None:
-    return {aiter_missing}
-""",
-        "target": """
-import triton
-
-def active_triton_driver() -> Any:
-    # Not `driver.active`, which raises where there is no GPU.
-    return triton.runtime.driver._active
-""",
+    """For each module that has a stand-in, its source, with this board's values filled in."""
+    rows = board_rows(board)
+    # aiter's launchers go in only if a row names their route.
+    named = {row.route for row in rows}
+    routes = [r.name for r in GFX950.routes if r.op == board.op and (r.name in named or not r.needs)]
+    backend = f"""Backend(
+    routes=({", ".join(routes).upper()},),
+    rules={{"{board.op}": {board.op}_rule}},
+    compute_units=GFX950_COMPUTE_UNITS,
+)"""
+    values = {
+        "BOARD_ROWS": _rows_literal(rows),
+        "BOARD_BACKEND": backend,
+        "HIP_SOURCE": _text_literal(read_hip_source()),
     }
+    sources = {module: _STAND_INS / f"{module.rpartition('.')[2]}.py" for module in _REPLACED_MODULES}
+    return {
+        module: _with_values(path.read_text(encoding="utf-8"), values) for module, path in sources.items()
+    }
+
+
+def _with_values(source: str, values: Mapping[str, str]) -> str:
+    """The source, with these top-level constants given other values."""
+    lines = source.split("\n")
+    for node in reversed(ast.parse(source).body):
+        for name in values.keys() & names_defined(node):
+            lines[node.lineno - 1 : node.end_lineno] = [f"{name} = {values[name]}"]
+    return "\n".join(lines)
 
 
 def _rows_literal(rows: Sequence[Row]) -> str:

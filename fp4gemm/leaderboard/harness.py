@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 
 import fp4gemm.sim
-from fp4gemm.bench.workers import CallFailedError, Worker
 from fp4gemm.leaderboard.boards import Board, shape_label
 from fp4gemm.leaderboard.trials import (
     ShapeResult,
@@ -23,6 +22,7 @@ from fp4gemm.leaderboard.trials import (
     run_shape,
 )
 from fp4gemm.problem import Problem
+from fp4gemm.testing.workers import CallFailedError, Worker
 
 
 class Case(NamedTuple):

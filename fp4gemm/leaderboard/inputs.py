@@ -9,7 +9,7 @@ from fp4gemm.format.layouts import Packed, shuffle_scales
 from fp4gemm.format.rounding import NAN_SCALE, Rounding
 from fp4gemm.format.tensor import MXFP4Tensor, quantize
 from fp4gemm.leaderboard.entries import BoardInput
-from fp4gemm.problem import LinearProblem, MoeOperands, MoeProblem, Problem
+from fp4gemm.problem import LinearOperands, LinearProblem, MoeOperands, MoeProblem, Problem
 from fp4gemm.reference import build_torch_linear, build_torch_moe
 from fp4gemm.target import target_of
 
@@ -33,7 +33,7 @@ def _draw_gemm(problem: LinearProblem, generator: torch.Generator) -> Trial:
     a, b = _normal(generator, problem.m, problem.k), _normal(generator, problem.n, problem.k)
     weight = quantize(b, rounding=problem.rounding)
     expected = a.new_empty(problem.m, problem.n)
-    build_torch_linear(problem, target_of(a.device))(a, weight, None, expected)
+    build_torch_linear(problem, target_of(a.device))(LinearOperands(a, weight), expected)
     return Trial((a, b, _plain(weight)[0], *_shuffled(weight)), expected)
 
 

@@ -1,10 +1,11 @@
 """Joins the top-level definitions that one name reaches into a single script, comments included.
 
-It reads sources and imports nothing. The package's modules must import each other at the top level, as
+It reads sources and imports nothing. The package's modules must import each other as
 `from package.module import name`, and a name may mean only one thing among the definitions that are kept.
 """
 
 import ast
+import re
 import symtable
 import sys
 import textwrap
@@ -34,23 +35,28 @@ class _Import(NamedTuple):
 
 
 class _Module:
-    """What binds each top-level name. A name that `stand_in` binds loses what `source` bound it to."""
+    """What binds each top-level name. A stand-in's names, docstring and side effects replace the source's."""
 
-    def __init__(self, source: str, stand_in: str) -> None:
-        self.summary = "" if stand_in else ast.get_docstring(ast.parse(source)) or ""
-        self.side_effects: list[_Statement] = []
-        self.bindings = self._read(source, 0) | self._read(stand_in, len(source))
+    def __init__(self, name: str, source: str, stand_in: str) -> None:
+        self.name = name
+        self.bindings = self._read(source, 0)
+        if stand_in:
+            self.bindings |= self._read(stand_in, len(source))
 
     def _read(self, source: str, offset: int) -> dict[str, list[_Statement | _Import]]:
+        self.summary = ast.get_docstring(ast.parse(source)) or ""
+        self.side_effects: list[_Statement] = []
         bindings: dict[str, list[_Statement | _Import]] = {}
         lines, start = source.split("\n"), 0
         for node in ast.parse(source).body:
             statement = _Statement(offset + start, "\n".join(lines[start : node.end_lineno]).lstrip(), node)
             start = node.end_lineno or 0
             bound: list[tuple[str, _Statement | _Import]] = [*_imports_of(node)]
-            bound += [(name, statement) for name in _names_defined(node)]
+            bound += [(name, statement) for name in names_defined(node)]
             for name, binding in bound:
-                bindings.setdefault(name, []).append(binding)
+                # A stand-in imports from the module that it joins.
+                if not (isinstance(binding, _Import) and binding.source == self.name):
+                    bindings.setdefault(name, []).append(binding)
             if not bound and not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
                 self.side_effects.append(statement)
         return bindings
@@ -75,7 +81,7 @@ class _Joiner:
     def bindings_of(self, module: str, name: str) -> list[_Statement | _Import]:
         if module not in self.modules:
             source = self.path_of(module).read_text(encoding="utf-8")
-            self.modules[module] = _Module(source, self.stand_ins.get(module, ""))
+            self.modules[module] = _Module(module, source, self.stand_ins.get(module, ""))
             for statement in self.modules[module].side_effects:
                 self.keep(module, statement)
         return self.modules[module].bindings.get(name, [])
@@ -90,11 +96,14 @@ class _Joiner:
             elif not self.is_own(binding):
                 self.claim(name, binding.source or binding.package)
                 self.imports.add(binding)
-            elif binding.package and binding.source and self.bindings_of(binding.source, binding.clause):
-                self.needs[module].add(binding.source)
-                self.reach(binding.source, name)
             else:
-                raise JoinError(f"{module} must import {name} by that name, from the module that defines it")
+                self.follow(module, name, binding)
+
+    def follow(self, module: str, name: str, imported: _Import) -> None:
+        if not (imported.package and imported.source and self.bindings_of(imported.source, imported.clause)):
+            raise JoinError(f"{module} must import {name} by that name, from the module that defines it")
+        self.needs[module].add(imported.source)
+        self.reach(imported.source, name)
 
     def keep(self, module: str, statement: _Statement) -> None:
         if statement in self.kept[module]:
@@ -103,8 +112,8 @@ class _Joiner:
         for node in ast.walk(statement.node):
             for name, imported in _imports_of(node):
                 if self.is_own(imported):
-                    raise JoinError(f"{module} must import {name} at its top level")
-        for name in _names_defined(statement.node):
+                    self.follow(module, name, imported)
+        for name in names_defined(statement.node):
             self.claim(name, module)
         # Inside a function, the names that a statement reads but does not bind are exactly its globals.
         scope = symtable.symtable("def _():\n" + textwrap.indent(statement.text, " "), module, "exec")
@@ -125,10 +134,12 @@ class _Joiner:
     def section(self, module: str) -> str:
         title = f"{self.path_of(module).relative_to(self.package.parent).as_posix()} ".ljust(108, "-")
         text = "\n".join(f"# {line}".rstrip() for line in [title, *self.modules[module].summary.splitlines()])
+        # What a function imports late is in this file already.
+        late_import = re.compile(rf"^ +from {self.package.name}\.\S+ import (\([^)]*\)|.*)\n+", re.MULTILINE)
         after_block = True
         for statement in sorted(self.kept[module]):
             block = isinstance(statement.node, ast.FunctionDef | ast.ClassDef)
-            text += ("\n\n\n" if block or after_block else "\n") + statement.text
+            text += ("\n\n\n" if block or after_block else "\n") + late_import.sub("", statement.text)
             after_block = block
         return text
 
@@ -148,7 +159,7 @@ def _imports_of(node: ast.AST) -> Iterator[tuple[str, _Import]]:
             yield alias.asname or alias.name.split(".")[0], _Import(source, ast.unparse(alias))
 
 
-def _names_defined(node: ast.stmt) -> list[str]:
+def names_defined(node: ast.stmt) -> list[str]:
     if isinstance(node, ast.FunctionDef | ast.ClassDef):
         return [node.name]
     if not isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):

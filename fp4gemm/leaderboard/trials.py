@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from fp4gemm.bench.timing import time_cold
 from fp4gemm.format.tensor import describe
 from fp4gemm.leaderboard.boards import cut_down, shape_label
 from fp4gemm.leaderboard.entries import BoardInput
 from fp4gemm.leaderboard.inputs import draw_trial
 from fp4gemm.problem import Problem
+from fp4gemm.testing.timing import time_cold
 
 
 class SubmissionFailed(Exception):

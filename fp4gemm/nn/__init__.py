@@ -8,9 +8,9 @@ from fp4gemm.nn.modules import MXFP4Experts, MXFP4Linear
 from fp4gemm.nn.warming import warm_up
 
 if TYPE_CHECKING:
-    from fp4gemm.nn.loading import load
+    from fp4gemm.nn.checkpoints.loading import load
+    from fp4gemm.nn.checkpoints.saving import save
     from fp4gemm.nn.parallel import ColumnParallel, ExpertParallel, RowParallel, TensorParallelExperts
-    from fp4gemm.nn.saving import save
 
 __all__ = [
     "ColumnParallel",
@@ -32,7 +32,7 @@ def __getattr__(name: str) -> Any:
     """Checkpoints need transformers and the styles need torch.distributed, so both load on first use."""
     if name not in __all__:
         raise AttributeError(f"module 'fp4gemm.nn' has no attribute {name!r}")
-    module = {"load": "loading", "save": "saving"}.get(name, "parallel")
+    module = {"load": "checkpoints.loading", "save": "checkpoints.saving"}.get(name, "parallel")
     try:
         return getattr(importlib.import_module(f"fp4gemm.nn.{module}"), name)
     except ModuleNotFoundError as error:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp4gemm.backends.route import Choice
 from fp4gemm.format.tensor import describe
 from fp4gemm.nn.modules import MXFP4Experts, MXFP4Linear
 from fp4gemm.ops.checks import signature_of, weight_signature_of
@@ -13,7 +14,6 @@ from fp4gemm.ops.linear import check_linear
 from fp4gemm.ops.moe import check_moe, moe_signatures
 from fp4gemm.ops.planning import decide_here
 from fp4gemm.problem import MoeOperands, MoeProblem, Problem, chunk_tokens
-from fp4gemm.routing.route import Choice
 from fp4gemm.target import target_of
 
 Layer = MXFP4Linear | MXFP4Experts

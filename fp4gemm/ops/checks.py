@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from fp4gemm.backends.route import Choice
 from fp4gemm.format.tensor import MXFP4Tensor, check_rounding, describe
-from fp4gemm.problem import ACTIVATION_DTYPES, PRECISIONS
-from fp4gemm.routing.route import Choice
+from fp4gemm.precision import PRECISIONS
+from fp4gemm.problem import ACTIVATION_DTYPES
 
 # All that a plan knows of a tensor. Calls with equal signatures are checked and routed once.
 Signature = tuple[torch.Size, torch.dtype, torch.device]
@@ -27,8 +28,8 @@ def weight_signature_of(name: str, weight: MXFP4Tensor) -> WeightSignature:
 
 
 def check_options(precision: object, rounding: object, route: object) -> None:
-    if precision not in PRECISIONS:
-        raise ValueError(f"precision is {precision!r}; it must be 'a4w4' or 'a16w4'")
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise ValueError(f"precision is {precision!r}; it must be {' or '.join(map(repr, PRECISIONS))}")
     check_rounding(rounding)
     if route is not None and not isinstance(route, str | Choice):
         raise TypeError(f"route is {describe(route)}; it must be a route's name, a Choice or None")

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from fp4gemm.backends.route import Choice
 from fp4gemm.format.rounding import Rounding
 from fp4gemm.format.tensor import MXFP4Tensor, describe
 from fp4gemm.ops.checks import check_options, checked_dtype, signature_of, weight_signature_of
@@ -21,7 +22,6 @@ from fp4gemm.ops.gradients import input_gradient, moe_gradients
 from fp4gemm.ops.linear import eager_linear
 from fp4gemm.ops.moe import eager_moe, moe_signatures
 from fp4gemm.problem import MoeOperands, SwiGLU
-from fp4gemm.routing.route import Choice
 
 
 def dispatched_linear(

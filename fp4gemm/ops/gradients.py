@@ -5,8 +5,9 @@ import torch
 from fp4gemm.format.layouts import row_chunks
 from fp4gemm.format.rounding import Rounding, decode_blocks
 from fp4gemm.format.tensor import MXFP4Tensor
+from fp4gemm.precision import PRECISIONS
 from fp4gemm.problem import MoeOperands, SwiGLU
-from fp4gemm.reference import apply_swiglu, local_expert_ids, multiply_into, seen_activations
+from fp4gemm.reference import apply_swiglu, local_expert_ids, multiply_into
 
 
 def input_gradient(grad: torch.Tensor, w: MXFP4Tensor, matrix: int = 0) -> torch.Tensor:
@@ -32,7 +33,8 @@ def moe_gradients(
     """The fp32 gradients of x, topk_weights, gate_up_bias and down_bias. The intermediate is recomputed."""
     x, gate_up, down, topk_weights, topk_ids, gate_up_bias, down_bias, expert_map = operands
     grad = grad.reshape(-1, x.shape[-1]).float()
-    seen = seen_activations(x.reshape(grad.shape), precision, rounding)
+    round_activations = PRECISIONS[precision].round_activations
+    seen = round_activations(x.reshape(grad.shape), rounding)
     ids = local_expert_ids(topk_ids, expert_map).reshape(-1, topk_ids.shape[-1])
     weights = topk_weights.reshape(ids.shape).float()
     by_x, by_weights = grad.new_zeros(grad.shape), grad.new_zeros(ids.shape)
@@ -44,7 +46,7 @@ def moe_gradients(
         projected = grad.new_empty(len(tokens), gate_up.shape[1])
         bias = None if gate_up_bias is None else gate_up_bias[expert]
         multiply_into(projected, seen[tokens], gate_up, expert, bias)
-        hidden = seen_activations(apply_swiglu(projected, activation).to(x.dtype), precision, rounding)
+        hidden = round_activations(apply_swiglu(projected, activation).to(x.dtype), rounding)
 
         by_hidden = input_gradient(incoming, down, expert)
         by_weights[tokens, slots] = (by_hidden * hidden).sum(1)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fp4gemm.backends.route import Choice
 from fp4gemm.format.rounding import DEFAULT_ROUNDING, Rounding
 from fp4gemm.format.tensor import MXFP4Tensor, dense_aligned
 from fp4gemm.ops.checks import (
@@ -18,8 +19,7 @@ from fp4gemm.ops.checks import (
     write_out,
 )
 from fp4gemm.ops.planning import PLANS_KEPT, build_launcher, routing_state
-from fp4gemm.problem import LinearLauncher, LinearProblem
-from fp4gemm.routing.route import Choice
+from fp4gemm.problem import LinearLauncher, LinearOperands, LinearProblem
 
 
 class LinearPlan(NamedTuple):
@@ -71,27 +71,22 @@ def eager_linear(
         route,
         routing_state(signature[2]),
     )
+    operands = LinearOperands(x, w, bias)
     if out is None:
-        return _run_linear(launch, x, w, bias, x.new_empty(shape))
+        return _run_linear(launch, operands, x.new_empty(shape))
     inputs = {"x": x, "w": w.data, "w's scales": w.scales, "bias": bias}
-    return write_out(out, shape, inputs, functools.partial(_run_linear, launch, x, w, bias))
+    return write_out(out, shape, inputs, functools.partial(_run_linear, launch, operands))
 
 
-def _run_linear(
-    launch: LinearLauncher | None,
-    x: torch.Tensor,
-    w: MXFP4Tensor,
-    bias: torch.Tensor | None,
-    out: torch.Tensor,
-) -> torch.Tensor:
+def _run_linear(launch: LinearLauncher | None, operands: LinearOperands, out: torch.Tensor) -> torch.Tensor:
     if launch is None:
         return out
+    x, w, bias = operands
     if x.is_cuda and x.get_device() != torch.cuda.current_device():
         with torch.cuda.device(x.device):
-            return _run_linear(launch, x, w, bias, out)
-    x, bias = dense_aligned(x), None if bias is None else bias.contiguous()
-    if x.dim() == 2:
-        launch(x, w, bias, out)
-    else:
-        launch(x.view(-1, w.shape[1]), w, bias, out.view(-1, w.shape[0]))
+            return _run_linear(launch, operands, out)
+    x, bias, result = dense_aligned(x), None if bias is None else bias.contiguous(), out
+    if x.dim() != 2:
+        x, result = x.view(-1, w.shape[1]), out.view(-1, w.shape[0])
+    launch(operands if x is operands.x and bias is operands.bias else LinearOperands(x, w, bias), result)
     return out

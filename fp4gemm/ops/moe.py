@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from fp4gemm.backends.route import Choice
 from fp4gemm.format.rounding import DEFAULT_ROUNDING, Rounding
 from fp4gemm.format.tensor import MXFP4Tensor, dense_aligned, describe
 from fp4gemm.ops.checks import (
@@ -29,7 +30,6 @@ from fp4gemm.problem import (
     build_in_chunks,
     chunk_tokens,
 )
-from fp4gemm.routing.route import Choice
 
 MOST_EXPERTS = 4096
 _ID_DTYPES = (torch.int32, torch.int64)

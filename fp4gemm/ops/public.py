@@ -5,13 +5,13 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from fp4gemm.backends.route import Choice
 from fp4gemm.format.rounding import DEFAULT_ROUNDING, Rounding
 from fp4gemm.format.tensor import MXFP4Tensor
 from fp4gemm.ops.custom import dispatched_linear, dispatched_moe
 from fp4gemm.ops.linear import eager_linear
 from fp4gemm.ops.moe import eager_moe
 from fp4gemm.problem import PLAIN_SWIGLU, MoeOperands, SwiGLU
-from fp4gemm.routing.route import Choice
 
 __all__ = ["linear", "moe"]
 

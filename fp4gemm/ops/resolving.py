@@ -1,12 +1,12 @@
 """Asking the router without launching, and making it read its tables again."""
 
+from fp4gemm.backends.registry import named_target
+from fp4gemm.backends.route import Choice
 from fp4gemm.ops.linear import plan_linear
 from fp4gemm.ops.moe import plan_moe
 from fp4gemm.problem import Problem
-from fp4gemm.routing.route import Choice
 from fp4gemm.routing.router import decide
-from fp4gemm.routing.table_files import active_rows, overlay_path
-from fp4gemm.target import named_target
+from fp4gemm.routing.table.files import active_rows, overlay_path
 
 
 def resolve(problem: Problem, arch: str, *, route: str | Choice | None = None) -> Choice:

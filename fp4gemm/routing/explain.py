@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from fp4gemm.backends.registry import backends_for
+from fp4gemm.backends.route import Route
 from fp4gemm.problem import Problem
-from fp4gemm.routing.registry import route_sets
-from fp4gemm.routing.route import Route
 from fp4gemm.routing.router import Decision, decide, routes_for
-from fp4gemm.routing.table import Row
-from fp4gemm.routing.table_format import sizes_of
+from fp4gemm.routing.table.format import sizes_of
+from fp4gemm.routing.table.row import Row
 from fp4gemm.target import Target
 
 
@@ -59,8 +59,8 @@ def _why_lost(route: Route, problem: Problem, target: Target, decision: Decision
     if decision.row:
         return f"could run it, but the row names {decision.route.name}"
     if any(
-        route in routes.routes and route.name in routes.rule(problem, target)
-        for routes in route_sets(target.arch)
+        route in backend.routes and route.name in backend.rules[problem.op](problem, target)
+        for backend in backends_for(target.arch)
     ):
         return f"could run it, but the rule ranks {decision.route.name} higher"
     return f"could run it, but the rule prefers {decision.route.name} for this shape"

@@ -8,7 +8,7 @@ import warnings
 
 from fp4gemm.problem import Problem
 from fp4gemm.routing.router import Decision
-from fp4gemm.routing.table_format import SIZE_NAMES, describe_choice, label
+from fp4gemm.routing.table.format import SIZE_NAMES, describe_choice, label
 from fp4gemm.target import Target
 
 _MISS_COLUMNS = (*SIZE_NAMES["moe"], "precision")

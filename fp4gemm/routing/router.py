@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from fp4gemm.backends.registry import backends_for
+from fp4gemm.backends.route import Choice, Config, Route
 from fp4gemm.problem import Problem
-from fp4gemm.routing.registry import route_sets
-from fp4gemm.routing.route import Choice, Config, Route
-from fp4gemm.routing.table import Row
+from fp4gemm.routing.table.row import Row
 from fp4gemm.target import Target
 
 
@@ -22,7 +22,7 @@ class Decision:
 
 
 def routes_for(op: str, arch: str) -> list[Route]:
-    return [route for routes in route_sets(arch) for route in routes.routes if route.op == op]
+    return [route for backend in backends_for(arch) for route in backend.routes if route.op == op]
 
 
 def decide(
@@ -30,10 +30,21 @@ def decide(
 ) -> Decision:
     if forced is not None:
         return _decide_forced(problem, target, rows, forced)
-    route, row = next(
-        offer for offer in _offers(problem, target, rows) if not offer[0].declines(problem, target)
-    )
-    return _configured(route, row, problem, target)
+    for route, row in _offers(problem, target, rows):
+        if not (reason := route.declines(problem, target)):
+            return _configured(route, row, problem, target)
+    raise ValueError(f"no route on {target.arch} can run this call, not even {route.name}: {reason}")
+
+
+def decide_installed(
+    problem: Problem, target: Target, rows: Sequence[Row], forced: str | Choice | None = None
+) -> Decision:
+    """`decide`, passing over routes whose dependencies turn out to be missing from this machine."""
+    decision = decide(problem, target, rows, forced)
+    for need in decision.route.needs:
+        if reason := need.why_missing():
+            return decide_installed(problem, target.lacking(need.name, reason), rows, forced)
+    return decision
 
 
 def _configured(route: Route, row: Row | None, problem: Problem, target: Target) -> Decision:
@@ -44,16 +55,16 @@ def _configured(route: Route, row: Row | None, problem: Problem, target: Target)
 
 
 def _offers(problem: Problem, target: Target, rows: Sequence[Row]) -> Iterator[tuple[Route, Row | None]]:
-    """Routes in the order that they are asked. The last is `torch`, which declines nothing."""
+    """Routes in the order that they are asked. The last is the most general."""
     routes = routes_for(problem.op, target.arch)
     for row in rows:
         if row.matches(problem, target.arch):
             if not (named := [route for route in routes if route.name == row.route]):
                 raise ValueError(f"{row.origin}: {target.arch} has no {problem.op} route {row.route!r}")
             yield named[0], row
-    for route_set in route_sets(target.arch):
-        for name in route_set.rule(problem, target):
-            if route := route_set.find(problem.op, name):
+    for backend in backends_for(target.arch):
+        for name in backend.rules[problem.op](problem, target):
+            if route := backend.find(problem.op, name):
                 yield route, None
 
 

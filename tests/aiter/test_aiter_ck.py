@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 import fp4gemm
 from fp4gemm import Choice, MoeProblem, Rounding, SwiGLU
-from fp4gemm.kernels import aiter_bridge
-from fp4gemm.kernels.aiter_slots import distinct_slots
-from fp4gemm.routing.aiter_routes import AITER_CK, AITER_STAGE_KERNELS
-from fp4gemm.target import named_target
+from fp4gemm.backends.gfx950.aiter import bridge
+from fp4gemm.backends.gfx950.aiter.ck_moe import AITER_CK, AITER_STAGE_KERNELS
+from fp4gemm.backends.gfx950.aiter.slots import distinct_slots
+from fp4gemm.backends.registry import named_target
 from tests.aiter import stand_in
 from tests.contract.cases import AWAY, exact_moe, golden_layer, random_layer
 from tests.contract.probes import Allocations
@@ -29,7 +29,7 @@ REAL = [pytest.param("installed", marks=pytest.mark.gpu)] if GPU_ARCH == "gfx950
 @pytest.fixture(params=[*(pytest.param(commit, marks=pytest.mark.sim) for commit in stand_in.COMMITS), *REAL])
 def route(request):
     if request.param == "installed":
-        if reason := aiter_bridge.why_aiter_is_missing():
+        if reason := bridge.why_aiter_is_missing():
             pytest.skip(reason)
         yield Runner("gpu", "aiter_ck")
     else:
@@ -80,7 +80,7 @@ def test_the_stand_in_shows_aiters_silent_faults(trap, monkeypatch):
     with fp4gemm.sim.gfx950():
         stand_in.install(stand_in.COMMITS[1])
         if trap == "is_shuffled":
-            monkeypatch.setattr(aiter_bridge, "_as_shuffled_bank", aiter_bridge._as_fp4)
+            monkeypatch.setattr(bridge, "_as_shuffled_bank", bridge._as_fp4)
         else:
             namesake = sys.modules["aiter"].fused_dynamic_mxfp4_quant_moe_sort
             sys.modules[
@@ -139,10 +139,10 @@ def test_slots_become_distinct_and_keep_their_meaning(place, experts, top_k, see
     [
         ({"rounding": Rounding()}, "rounding is.*ties='even'.*only.*ties='away'"),
         ({"rounding": Rounding(scale="rceil", ties="away")}, "rounding is.*rceil"),
-        ({"precision": "a16w4"}, "a4w4 only"),
-        ({"dtype": torch.float16}, "bfloat16 only"),
+        ({"precision": "a16w4"}, "only 'a4w4'"),
+        ({"dtype": torch.float16}, "only torch.bfloat16"),
         ({"layout": "plain"}, "layout is 'plain'"),
-        ({"activation": SwiGLU(limit=7)}, "plain SwiGLU"),
+        ({"activation": SwiGLU(limit=7)}, "limit=7.0.*only SwiGLU.*limit=None"),
         ({"gate_up_bias": torch.float32}, "gate_up_bias is given"),
         ({"down_bias": torch.float32}, "down_bias is given"),
         ({"expert_map": torch.int32}, "expert_map is given"),

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fp4gemm
-from fp4gemm.kernels.aiter_bridge import aiter_own_linear, aiter_own_moe, why_aiter_is_missing
+from fp4gemm.backends.gfx950.aiter.bridge import aiter_own_linear, aiter_own_moe, why_aiter_is_missing
 from tests.aiter import stand_in
 from tests.contract.cases import golden_layer
 from tests.support import golden

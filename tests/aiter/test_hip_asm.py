@@ -8,10 +8,11 @@ import torch
 
 import fp4gemm
 from fp4gemm import Choice, LinearProblem
-from fp4gemm.kernels.aiter_bridge import asm_kernel_name
-from fp4gemm.kernels.aiter_builders import build_hip_asm
-from fp4gemm.routing.aiter_routes import ASM_TILES, ASM_WHOLE_TILES, HIP_ASM
-from fp4gemm.target import named_target
+from fp4gemm.backends.gfx950.aiter.asm_gemm import ASM_TILES, ASM_WHOLE_TILES, HIP_ASM
+from fp4gemm.backends.gfx950.aiter.bridge import asm_kernel_name
+from fp4gemm.backends.gfx950.builders import build_hip_asm
+from fp4gemm.backends.registry import named_target
+from fp4gemm.problem import LinearOperands
 from tests.contract.cases import assert_accurate, exact_linear, normal, random_weight
 from tests.contract.probes import Allocations, guarded
 from tests.support import excess_error
@@ -48,7 +49,7 @@ def test_the_tiles_refused_for_a_ragged_n_do_go_wrong_there(tile):
     x, w = normal(8, 512), random_weight(problem.n, 512)
     out = guarded(normal(8, problem.n))
     with fp4gemm.sim.gfx950():
-        build_hip_asm(problem, GFX950, tile=tile)(x, w.prepare(), None, out)
+        build_hip_asm(problem, GFX950, tile=tile)(LinearOperands(x, w.prepare()), out)
     assert excess_error(out, exact_linear(x, w)) > 0.1
 
 
@@ -59,7 +60,7 @@ def test_the_tile_refused_for_a_short_k_does_read_out_of_bounds():
         fp4gemm.resolve(problem, "gfx950", route=Choice("hip_asm", {"tile": "256x256"}))
     with fp4gemm.sim.gfx950(), pytest.raises(fp4gemm.sim.OutOfBounds):
         launch = build_hip_asm(problem, GFX950, tile="256x256")
-        launch(normal(8, 256), random_weight(256, 256).prepare(), None, normal(8, 256))
+        launch(LinearOperands(normal(8, 256), random_weight(256, 256).prepare()), normal(8, 256))
 
 
 @pytest.mark.sim
@@ -110,7 +111,7 @@ def test_without_aiter_the_router_takes_two_pass_and_a_forced_route_says_why():
         ({"n": 48}, "N is 48.*multiple of 32"),
         ({"bias": torch.bfloat16}, "bias"),
         ({"dtype": torch.float16}, "float16"),
-        ({"precision": "a16w4"}, "a4w4 only"),
+        ({"precision": "a16w4"}, "only 'a4w4'"),
         ({"layout": "plain"}, "layout is 'plain'"),
         ({"m": 2**15, "n": 2**15}, "2 GiB"),
         ({"n": 2**16, "k": 2**16}, "2 GiB"),

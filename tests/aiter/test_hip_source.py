@@ -5,9 +5,13 @@ import torch
 
 import fp4gemm
 from fp4gemm import Rounding
-from fp4gemm.kernels.hip_quantizer import HIP_QUANTIZER_NAME, build_hip_quantizer, hip_quantizer_source
+from fp4gemm.backends.gfx950.kernels.hip_quantizer import (
+    HIP_QUANTIZER_NAME,
+    build_hip_quantizer,
+    hip_quantizer_source,
+)
+from fp4gemm.backends.registry import named_target
 from fp4gemm.sim.toolchain import find_tool, run_tool
-from fp4gemm.target import named_target
 from tests.contract.cases import normal
 
 VARIANTS = pytest.mark.parametrize(

@@ -4,9 +4,9 @@ from importlib import import_module
 import pytest
 
 import fp4gemm
+from fp4gemm.backends.registry import named_target
 from fp4gemm.bench.comparison import Comparison
-from fp4gemm.bench.trials import TrialRunner
-from fp4gemm.target import named_target
+from fp4gemm.tune.trials import TrialRunner
 from tests.bench import fake_gpu
 
 
@@ -29,10 +29,10 @@ def use_kernels(monkeypatch, tmp_path):
             tune, "TrialRunner", functools.partial(TrialRunner, timer=fake_gpu.timer, **on_cpu)
         )
         monkeypatch.setattr(tune, "tunable_routes", tuner_routes)
-        monkeypatch.setattr("fp4gemm.bench.tuner.tunable_routes", tuner_routes)
+        monkeypatch.setattr("fp4gemm.tune.search.tunable_routes", tuner_routes)
 
     def tuner_routes(op, arch):
-        return [fp4gemm.routing.registry.TORCH_ROUTES.find(op, "fake")]
+        return [fp4gemm.backends.registry.PLAIN_TORCH.find(op, "fake")]
 
     monkeypatch.chdir(tmp_path)
     yield use

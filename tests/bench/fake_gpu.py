@@ -8,13 +8,13 @@ import signal
 import time
 
 import fp4gemm
+from fp4gemm.backends import registry
+from fp4gemm.backends.plain_torch import PLAIN_TORCH
+from fp4gemm.backends.route import Backend, Route
 from fp4gemm.bench import comparison, floor
-from fp4gemm.bench.cases import Errors
 from fp4gemm.bench.peers import Peer
-from fp4gemm.ops import planning
 from fp4gemm.reference import build_torch_linear, build_torch_moe
-from fp4gemm.routing import registry
-from fp4gemm.routing.route import Route, RouteSet
+from fp4gemm.testing.cases import Errors
 
 SOUND = {"usual": 10.0, "level": 9.9, "quick": 7.0, "slow": 20.0, "quicker": 6.0, "quickest": 5.5}
 # What the tuner finds only by varying a fast kernel.
@@ -33,7 +33,8 @@ def timer(fn, repeats):
 def build(problem, target, kernel):
     right = (build_torch_linear if problem.op == "linear" else build_torch_moe)(problem, target)
 
-    def launch(x, *rest):
+    def launch(operands, out):
+        x = operands.x
         clock["us"] = TIMES[kernel]
         if kernel == "skips_k_tail":
             x = x.clone()
@@ -45,7 +46,7 @@ def build(problem, target, kernel):
         elif kernel == "hangs":
             time.sleep(600)
         if kernel != "writes_nothing":
-            right(x, *rest)
+            right(operands._replace(x=x), out)
         if kernel == "spoils_x":
             x.zero_()
 
@@ -76,10 +77,12 @@ def install(kernels, patch=setattr):
     """Gives the CPU a route named `fake`, whose rule picks the first of these kernels."""
     routes = tuple(
         Route(
-            op,
-            "fake",
-            "torch",
-            {"kernel": tuple(TIMES)},
+            op=op,
+            name="fake",
+            build=build,
+            supports=PLAIN_TORCH.find(op, "torch").supports,
+            precompile=lambda problem, config: None,
+            options={"kernel": tuple(TIMES)},
             complete=lambda given, problem, target: {"kernel": kernels[0], **given},
             candidates=lambda problem, target: [{"kernel": kernel} for kernel in kernels],
             variations=lambda config, problem, target: [
@@ -88,10 +91,8 @@ def install(kernels, patch=setattr):
         )
         for op in ("linear", "moe")
     )
-    real = registry.TORCH_ROUTES.routes[-2:]
-    patch(registry, "TORCH_ROUTES", RouteSet((*routes, *real), lambda problem, target: ("fake",)))
-    builders = {**planning.builders_of("torch"), ("linear", "fake"): build, ("moe", "fake"): build}
-    patch(planning, "builders_of", lambda backend: builders)
+    rules = dict.fromkeys(PLAIN_TORCH.rules, lambda problem, target: ("fake",))
+    patch(registry, "PLAIN_TORCH", Backend(routes=routes + PLAIN_TORCH.routes, rules=rules))
     patch(comparison, "time_cold", timer)
     patch(comparison, "peers_here", peers_here)
     patch(floor, "floor_us", lambda case, repeats: 5.0)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from fp4gemm.bench import comparison, report
-from fp4gemm.bench.workers import Worker
+from fp4gemm.testing.workers import Worker
 from tests.cli.invoke import invoke
 
 

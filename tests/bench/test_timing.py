@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fp4gemm.bench import timing
+from fp4gemm.testing import timing
 
 
 class QueueModel:

@@ -5,8 +5,9 @@ import pytest
 
 import fp4gemm
 from fp4gemm import Choice, LinearProblem, MoeProblem
-from fp4gemm.bench import tuner, tuning_run
-from fp4gemm.routing.table_files import read_rows
+from fp4gemm.routing.table.files import read_rows
+from fp4gemm.tune import run as tuning_run
+from fp4gemm.tune import search as tuner
 from tests.cli.invoke import invoke
 
 TABLE = Path("routes.yaml")
@@ -85,7 +86,7 @@ def test_keeps_the_old_row_when_the_gain_is_noise(use_kernels):
 
 def test_a_gain_that_one_pass_contradicts_is_noise():
     old, new = Choice("direct"), Choice("split_k")
-    contest = tuner.Contest(LinearProblem(1, 1, 32), [old, new], old, None, old)
+    contest = tuner.Search(LinearProblem(1, 1, 32), [old, new], old, None, old)
     contest.final_us = {old: [10, 10, 10], new: [8, 11, 8]}
     assert tuner.winner(contest, 0.02) == old
     contest.final_us[new][1] = 9

@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fp4gemm import MXFP4Tensor
-from fp4gemm.kernels.hip_quantizer import _load_hip_quantizer
+from fp4gemm.backends.gfx950.kernels.hip_quantizer import _load_hip_quantizer
 
 GUARD_BYTES = 4096
 
@@ -37,7 +37,7 @@ def forbid_compiling():
     from triton import knobs
 
     def misses():
-        hopper = sys.modules.get("fp4gemm.kernels.hopper.runtime")
+        hopper = sys.modules.get("fp4gemm.backends.sm90.runtime")
         return _load_hip_quantizer.cache_info().misses, hopper and hopper.compile_cubin.cache_info().misses
 
     def refuse(*, src, **_):

@@ -8,8 +8,8 @@ import torch
 
 import fp4gemm
 from fp4gemm import Choice, MXFP4Tensor
-from fp4gemm.kernels.aiter_bridge import why_aiter_is_missing
-from fp4gemm.routing.registry import NATIVE_ROUTES
+from fp4gemm.backends.gfx950.aiter.bridge import why_aiter_is_missing
+from fp4gemm.backends.registry import NATIVE_BACKENDS
 from fp4gemm.target import target_of
 
 GPU_ARCH = target_of(torch.device("cuda")).arch if torch.cuda.is_available() else None
@@ -80,7 +80,7 @@ class Runner:
 
 def _runners(ours, aiters=()):
     # Without a GPU the native ones are listed, and show as skipped.
-    native = ours if GPU_ARCH in (None, *NATIVE_ROUTES) else ()
+    native = ours if GPU_ARCH in (None, *NATIVE_BACKENDS) else ()
     if GPU_ARCH == "gfx950" and not why_aiter_is_missing():
         native += aiters
     return [

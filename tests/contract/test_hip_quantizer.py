@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from fp4gemm import Rounding
+from fp4gemm.backends.gfx950.kernels import hip_quantizer
 from fp4gemm.format.layouts import unshuffle_scales
 from fp4gemm.format.rounding import SCALE_CARRY, TIE_RULES, encode_blocks
-from fp4gemm.kernels import hip_quantizer
 from fp4gemm.target import target_of
 from tests.contract.cases import EVEN, normal
 from tests.contract.probes import captured, guarded

@@ -9,11 +9,12 @@ from triton.backends.compiler import GPUTarget
 
 import fp4gemm
 from fp4gemm import MXFP4Tensor
-from fp4gemm.ops.backends import builders_of
-from fp4gemm.problem import MoeOperands
-from fp4gemm.reference import seen_activations
+from fp4gemm.backends.gfx950.routes import GFX950
+from fp4gemm.backends.portable.routes import PORTABLE
+from fp4gemm.backends.registry import named_target
+from fp4gemm.precision import PRECISIONS
+from fp4gemm.problem import LinearOperands, MoeOperands
 from fp4gemm.sim.standins.triton_driver import SimulatedDriver
-from fp4gemm.target import named_target
 from tests.support import exact_values
 
 TARGETS = {"gfx950": GPUTarget("hip", "gfx950", 64), "sm_90": GPUTarget("cuda", 90, 32)}
@@ -37,7 +38,10 @@ def random_weight(*shape, layout="aiter"):
 
 
 def exact_product(x, w, precision="a4w4"):
-    return seen_activations(x, precision, fp4gemm.Rounding()).double() @ exact_values(*w.to_packed()).T
+    return (
+        PRECISIONS[precision].round_activations(x, fp4gemm.Rounding()).double()
+        @ exact_values(*w.to_packed()).T
+    )
 
 
 def moe_operands(ids, experts, inter, hidden):
@@ -63,10 +67,13 @@ def launch_on_blanks(problem, choice):
         return MXFP4Tensor(data, scales, torch.Size(shape), problem.layout)
 
     m, n, k = problem.m, problem.n, problem.k
-    builder = builders_of("gfx950" if choice.form == "native" else "portable")[problem.op, choice.route]
+    builder = (GFX950 if choice.form == "native" else PORTABLE).find(problem.op, choice.route).build
     launch = builder(problem, named_target("gfx950"), **choice.config)
     if problem.op == "linear":
-        launch(blank(m, k), weight(n, k), problem.bias and blank(n, dtype=problem.bias), blank(m, n))
+        launch(
+            LinearOperands(blank(m, k), weight(n, k), problem.bias and blank(n, dtype=problem.bias)),
+            blank(m, n),
+        )
         return
     experts, slots = problem.experts, (m, problem.top_k)
     operands = MoeOperands(

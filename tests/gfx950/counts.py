@@ -9,7 +9,7 @@ import torch
 
 import fp4gemm
 from fp4gemm import LinearProblem
-from fp4gemm.kernels.triton.specs import Tiling
+from fp4gemm.backends.gfx950.kernels.specs import Tiling
 from fp4gemm.leaderboard.boards import MOE_BOARD
 from tests.gfx950.calls import CONTEST_SHAPES, moe_operands, random_weight
 

@@ -8,8 +8,8 @@ import torch
 
 import fp4gemm
 from fp4gemm import Choice, LinearProblem, MoeProblem, Rounding, SwiGLU
-from fp4gemm.routing.table_checks import describe_sizes, route_of, row_problems
-from fp4gemm.routing.table_files import shipped_rows
+from fp4gemm.routing.table.checks import describe_sizes, route_of, row_problems
+from fp4gemm.routing.table.files import shipped_rows
 from fp4gemm.sim import LDS_LIMIT
 from tests.gfx950.calls import compiled_launches, launch_on_blanks, only_compiling, random_weight
 
@@ -62,7 +62,7 @@ def test_a_row_fits_and_uses_the_fp4_instructions(row):
     if row.op == "moe":
         problem = replace(problem, rounding=MOE_ROUNDING)
     choice = fp4gemm.resolve(problem, "gfx950")
-    if route_of(row).backend == "gfx950":
+    if row.arch == "gfx950" and not route_of(row).needs:
         launches = compiled_launches(problem, choice)
     else:
         with fp4gemm.sim.gfx950(execute=False) as run:
@@ -133,5 +133,5 @@ def test_the_largest_portable_tile_compiles_for_sm_90(problem, route):
     for kernel, (multiplies, _) in zip(kernels, ROLES[route], strict=True):
         assert kernel.asm["cubin"] and kernel.metadata.shared <= 64 * 1024
         assert bool(re.search(r"mma.*\.bf16", kernel.asm["ptx"])) == multiplies
-        if kernel.name != "moe_gate_up":  # whose exp may flush what is then added to 1
+        if kernel.name != "fp4gemm_moe_gate_up":  # whose exp may flush what is then added to 1
             assert ".ftz" not in kernel.asm["ptx"]

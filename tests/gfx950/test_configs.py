@@ -7,7 +7,7 @@ import torch
 
 import fp4gemm
 from fp4gemm import Choice, LinearProblem
-from fp4gemm.routing.gfx950 import GFX950_ROUTES
+from fp4gemm.backends.gfx950.routes import GFX950
 from tests.gfx950.calls import exact_product, random_weight
 from tests.support import excess_error
 
@@ -30,7 +30,7 @@ def test_a_random_config(seed):
     sizes = pick([1, 19, 130]), pick([5, 130, 256]), pick([32, 224, 1024, 2080])
     forms = pick(["a4w4", "a16w4"]), pick([torch.bfloat16, torch.float16]), pick(["aiter", "plain"])
     problem = LinearProblem(*sizes, *forms)
-    route = GFX950_ROUTES.find("linear", pick(["direct", "split_k", "two_pass"]))
+    route = GFX950.find("linear", pick(["direct", "split_k", "two_pass"]))
     configs = ({option: pick(values) for option, values in route.options.items()} for _ in range(1000))
     config = next(config for config in configs if not route.rejects(config, problem, None))
     check_in_simulator(problem, Choice(route.name, config))

@@ -118,10 +118,10 @@ def test_a_shared_expert_takes_dense_tiles_beside_light_experts():
         y = fp4gemm.moe(*operands, route=LIGHT_AND_BUSY)
     assert torch.allclose(y, fp4gemm.moe(*operands), rtol=2**-7, atol=1e-6)
     assert [each.name for each in run.launches] == [
-        "moe_sort_quantize",
-        "moe_gate_up",
-        "moe_down",
-        "moe_combine",
+        "fp4gemm_moe_sort_quantize",
+        "fp4gemm_moe_gate_up",
+        "fp4gemm_moe_down",
+        "fp4gemm_moe_combine",
     ]
     # The shared expert wastes no MFMA and is read twice. A light one is padded to 16 rows, not to 128.
     assert run.instructions.mfma == (tokens + light * 16) * 3 * inter * hidden // (16 * 16 * 128)

@@ -7,11 +7,11 @@ import triton.language as tl
 
 import fp4gemm
 from fp4gemm import Choice, MoeProblem, MXFP4Tensor, Rounding
+from fp4gemm.backends.gfx950.kernels.dense import tile_of_program
+from fp4gemm.backends.gfx950.kernels.moe_sort import most_tiles, sort_and_quantize
+from fp4gemm.backends.gfx950.kernels.quantizer import quantize_with_triton
+from fp4gemm.backends.gfx950.kernels.specs import QuantizerSpec
 from fp4gemm.format.rounding import SCALE_CARRY, TIE_RULES, encode_blocks
-from fp4gemm.kernels.triton.dense import tile_of_program
-from fp4gemm.kernels.triton.moe_sort import most_tiles, sort_and_quantize
-from fp4gemm.kernels.triton.quantizer import quantize_with_triton
-from fp4gemm.kernels.triton.specs import QuantizerSpec
 from fp4gemm.problem import MoeOperands
 from fp4gemm.target import target_of
 from tests.gfx950.calls import exact_product

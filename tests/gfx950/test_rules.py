@@ -8,11 +8,10 @@ import torch
 
 import fp4gemm
 from fp4gemm import Choice, LinearProblem, MoeProblem, Rounding
-from fp4gemm.routing.gfx950 import GFX950_ROUTES, PORTABLE_ROUTES
-from fp4gemm.routing.router import decide
-from fp4gemm.routing.table_checks import route_of, row_problems
-from fp4gemm.routing.table_files import shipped_rows
-from fp4gemm.target import named_target
+from fp4gemm.backends.registry import named_target
+from fp4gemm.routing.router import decide, routes_for
+from fp4gemm.routing.table.checks import route_of, row_problems
+from fp4gemm.routing.table.files import shipped_rows
 
 GFX950 = named_target("gfx950")
 LAYERS = [
@@ -39,7 +38,7 @@ def by_rule(problem, target=GFX950):
 def test_the_linear_rule(shape, route, without_aiter):
     problem = LinearProblem(*shape, layout="aiter")
     assert by_rule(problem).route == route
-    assert by_rule(problem, replace(GFX950, aiter_missing="absent")).route == without_aiter
+    assert by_rule(problem, GFX950.lacking("aiter", "absent")).route == without_aiter
     elsewhere = by_rule(problem, replace(GFX950, arch="gfx942"))
     assert (elsewhere.route, elsewhere.form) == (without_aiter, "portable")
 
@@ -58,9 +57,7 @@ def test_powers_of_two_warm_every_m(layer):
 
 @pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: f"{layer.op} {layer.n}x{layer.k}")
 def test_every_route_completes_to_a_config_that_it_accepts(layer):
-    routes = [
-        r for r in GFX950_ROUTES.routes + PORTABLE_ROUTES.routes if r.op == layer.op and r.backend != "aiter"
-    ]
+    routes = [route for route in routes_for(layer.op, "gfx950") if not route.needs]
     forms = itertools.product((1, 17, 64, 128, 700, 8192), ("a4w4", "a16w4"), (torch.bfloat16, torch.float16))
     for route, (m, precision, dtype) in itertools.product(routes, forms):
         problem = replace(layer, m=m, precision=precision, dtype=dtype)
@@ -71,7 +68,7 @@ def test_every_route_completes_to_a_config_that_it_accepts(layer):
 
 
 @pytest.mark.parametrize(
-    "row", [row for row in shipped_rows() if row.arch == "gfx950" and route_of(row).backend == "gfx950"]
+    "row", [row for row in shipped_rows() if row.arch == "gfx950" and not route_of(row).needs]
 )
 def test_the_portable_form_takes_a_row_and_drops_what_is_amds(row):
     problem = row_problems(row)[-1]

@@ -20,9 +20,8 @@ class OnlyTheSimulator:
 
 def held_routes(entry):
     for arch in ("gfx950", "sm_90"):
-        for route in entry.route_sets(arch)[0].routes:
-            if route.backend != "aiter" or "AITER_LINEAR_BUILDERS" in vars(entry):
-                yield arch, route
+        for route in entry.backends_for(arch)[0].routes:
+            yield arch, route
 
 
 def main(package, submission, inputs, results):

@@ -11,12 +11,12 @@ import torch
 from typer.testing import CliRunner
 
 import fp4gemm
+from fp4gemm.backends.gfx950.kernels.hip_source import read_hip_source
+from fp4gemm.backends.registry import named_target
 from fp4gemm.cli import app
-from fp4gemm.kernels.hip_source import read_hip_source
 from fp4gemm.leaderboard.boards import BOARDS
 from fp4gemm.leaderboard.rules import BANNED_WORD
 from fp4gemm.leaderboard.trials import import_submission
-from fp4gemm.target import named_target
 from tests.leaderboard.golden_tuples import GOLDEN_FILES, golden_trial
 
 PACKAGE = Path(fp4gemm.__file__).parent
@@ -45,6 +45,9 @@ def overlay(tmp_path, monkeypatch):
 
 
 def decided(entry, problem, arch):
+    problem = replace(problem, rounding=entry.Rounding(**vars(problem.rounding)))
+    if problem.op == "moe":
+        problem = entry.MoeProblem(**vars(problem) | {"activation": entry.PLAIN_SWIGLU})
     return entry.decide_as_gfx950(problem, named_target(arch)).choice
 
 
@@ -80,8 +83,8 @@ def test_a_file_imports_only_what_the_runner_has(built, key):
 def test_a_file_holds_only_its_own_board(built, load):
     gemm, moe = load(built["gemm"]), load(built["moe"])
     assert gemm.read_hip_source() == read_hip_source()
-    assert not {"eager_moe", "HopperLayout", "aiter_sort", "GFX950_MOE_BUILDERS"} & set(vars(gemm))
-    assert not {"eager_linear", "HopperLayout", "read_hip_source", "GFX950_LINEAR_BUILDERS"} & set(vars(moe))
+    assert not {"eager_moe", "HopperLayout", "aiter_sort", "TWO_STAGE"} & set(vars(gemm))
+    assert not {"eager_linear", "HopperLayout", "read_hip_source", "DIRECT"} & set(vars(moe))
 
 
 @pytest.mark.parametrize("key", BOARDS)
@@ -113,7 +116,7 @@ def test_an_overlays_row_goes_in_and_wins(overlay, load, tmp_path):
 def test_a_row_that_names_aiters_moe_brings_its_code(overlay, load, tmp_path):
     overlay("moe", "{m: 16, n: 256, k: 7168, experts: 257, top_k: 9, route: aiter_ck, source: estimated}")
     assert build("moe", tmp_path / "entry.py").exit_code == 0
-    assert ("moe", "aiter_ck") in load(tmp_path / "entry.py").builders_of("aiter")
+    assert {"AITER_CK", "build_ck_moe"} <= set(vars(load(tmp_path / "entry.py")))
 
 
 def test_a_broken_overlay_stops_the_build_and_spares_the_old_file(overlay, tmp_path):

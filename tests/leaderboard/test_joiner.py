@@ -81,9 +81,15 @@ def test_follows_defaults_annotations_bases_and_later_changes(join):
     assert entry_of(script)().read() == 7
 
 
+def test_a_late_import_is_followed_and_dropped(join):
+    script = join(main="def entry():\n    from lib.parts import part\n\n    return part", parts="part = 7")
+    assert entry_of(script)() == 7
+    assert "import" not in script
+
+
 def test_a_stand_in_rebinds_only_its_own_names(join):
     script = join(
-        {"lib.files": "def read():\n    return 'literal'"},
+        {"lib.files": "from lib.files import END\ndef read():\n    return 'literal'"},
         main="from lib.files import END, read\ndef entry():\n    return read() + END",
         files="import yaml\nEND = '!'\ndef read():\n    return yaml.safe_load('x')",
     )
@@ -112,7 +118,7 @@ def test_a_name_with_two_meanings_is_refused(join, mine, theirs, origins):
         "from .parts import part\nentry = part",
         "import lib.parts\nentry = lib.parts.part",
         "from lib.parts import missing\nentry = missing",
-        "def entry():\n    from lib.parts import part\n    return part",
+        "def entry():\n    from lib.parts import part as piece\n    return piece",
     ],
 )
 def test_an_import_that_cannot_be_joined_is_refused(join, main):

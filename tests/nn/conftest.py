@@ -1,6 +1,6 @@
 import pytest
 
-from fp4gemm.format.catalog import PREPARED_LAYOUTS
+from fp4gemm.format.layouts import PREPARED_LAYOUTS
 
 
 @pytest.fixture(params=["plain", "aiter", "hopper"])

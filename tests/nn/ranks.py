@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import parallelize_module
 
 import fp4gemm
-from fp4gemm.format.catalog import PREPARED_LAYOUTS
+from fp4gemm.format.layouts import PREPARED_LAYOUTS
 from fp4gemm.nn import ColumnParallel, ExpertParallel, MXFP4Linear, RowParallel, TensorParallelExperts
 from tests.nn.layers import half, inputs_for, random_experts, random_linear
 

@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import fp4gemm
-from fp4gemm.nn import MXFP4Experts, MXFP4Linear, convert, folders, load, save
+from fp4gemm.nn import MXFP4Experts, MXFP4Linear, convert, load, save
+from fp4gemm.nn.checkpoints import folders
 from fp4gemm.nn.collectives import Collective
 from tests.nn.tiny_models import logits, tiny
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fp4gemm
-from fp4gemm.format.catalog import PREPARED_LAYOUTS
+from fp4gemm.format.layouts import PREPARED_LAYOUTS
 from fp4gemm.nn import MXFP4Experts, MXFP4Linear
 from tests.nn.layers import GPT_OSS, addresses, half, inputs_for, random_experts, random_linear, random_weight
 from tests.support import exact_values, excess_error

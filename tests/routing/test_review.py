@@ -6,7 +6,7 @@ import json
 import pytest
 
 import fp4gemm
-from fp4gemm.routing.table_files import SHIPPED_TABLE
+from fp4gemm.routing.table.files import SHIPPED_TABLE
 from tests.cli.invoke import invoke
 
 
@@ -26,7 +26,7 @@ def test_explain_gives_the_rows_file_and_line():
 
 @pytest.mark.parametrize(
     ("option", "reason"),
-    [("--bias", "a bias is given"), ("--no-aiter", "absent"), ("--dtype fp16", "float16")],
+    [("--bias", "bias is given"), ("--no-aiter", "absent"), ("--dtype fp16", "float16")],
 )
 def test_explain_says_why_a_row_and_its_route_lost(option, reason):
     assert explain("256 3072 1536 --arch gfx950")["route"] == "hip_asm"

@@ -6,12 +6,14 @@ import pytest
 import torch
 
 import fp4gemm
-from fp4gemm.bench.cut_down import check_trial, cut_trials, row_choices
+from fp4gemm.backends.portable.routes import PORTABLE
+from fp4gemm.backends.registry import named_target
 from fp4gemm.problem import chunk_tokens
 from fp4gemm.routing.router import decide
-from fp4gemm.routing.table_checks import describe_sizes, route_of
-from fp4gemm.routing.table_files import SHIPPED_TABLE, read_rows, shipped_rows
-from fp4gemm.target import named_target, target_of
+from fp4gemm.routing.table.checks import describe_sizes, route_of
+from fp4gemm.routing.table.files import SHIPPED_TABLE, read_rows, shipped_rows
+from fp4gemm.target import target_of
+from fp4gemm.testing.cut_down import check_trial, cut_trials, row_choices
 
 ROWS = shipped_rows()
 
@@ -57,10 +59,8 @@ def test_one_bad_row_in_the_simulator(row):
 
 @each_row(lambda row: row.arch == "sm_90")
 def test_sm_90_row_compiles(row):
-    from fp4gemm.kernels.hopper.builders import compile_hopper
-
     for problem, choice in row_choices(row):
-        binaries = compile_hopper(problem, choice.route, choice.config)
+        binaries = route_of(row).precompile(problem, choice.config)
         assert {binary[:4] for binary in binaries.values()} == {b"\x7fELF"}
 
 
@@ -70,7 +70,7 @@ def test_one_bad_row_on_a_gpu(row):
     """A row of this GPU runs at full size. Another's runs cut down, in portable form, if it has one."""
     if row.arch == target_of(torch.device("cuda")).arch:
         trials = row_choices(row) + choices_just_outside(row)
-    elif route_of(row).backend == "gfx950":
+    elif row.arch == "gfx950" and PORTABLE.find(row.op, row.route):
         trials = [(p, replace(c, form="portable")) for p, c in cut_trials(row_choices(row), row.arch)]
     else:
         pytest.skip(f"this row needs {row.arch}")

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fp4gemm import LinearProblem
-from fp4gemm.routing.table import Row
-from fp4gemm.routing.table_diff import changes
-from fp4gemm.routing.table_edit import NEW_TABLE, save_row, with_row
-from fp4gemm.routing.table_files import parse_rows, read_rows
+from fp4gemm.routing.table.diff import changes
+from fp4gemm.routing.table.edit import NEW_TABLE, save_row, with_row
+from fp4gemm.routing.table.files import parse_rows, read_rows
+from fp4gemm.routing.table.row import Row
 
 NEW = Row("gfx950", "linear", {"m": (4, 4), "n": (64, 64), "k": (64, 64)}, "split_k")
 NEW_TEXT = "{m: 4, n: 64, k: 64, route: split_k, source: estimated}"

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import fp4gemm
-from fp4gemm.routing.table_files import LARGEST_TABLE, parse_rows, read_rows
-from fp4gemm.routing.table_format import TableError, row_lines
+from fp4gemm.routing.table.files import LARGEST_TABLE, parse_rows, read_rows
+from fp4gemm.routing.table.format import TableError, row_lines
 from tests.cli.invoke import invoke
 
 SHAPE = "m: [1, 16], n: 256, k: 512"

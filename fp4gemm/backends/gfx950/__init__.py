@@ -1,0 +1,1 @@
+"""The MI355X's routes. Start at routes.py."""

@@ -1,0 +1,1 @@
+"""The routes that call aiter. aiter checks almost nothing, so they decline whatever it could get wrong."""

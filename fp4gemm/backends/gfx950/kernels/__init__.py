@@ -1,0 +1,1 @@
+"""The Triton kernels and the HIP quantiser, each with its launcher."""

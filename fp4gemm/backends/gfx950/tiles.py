@@ -1,0 +1,62 @@
+"""What the Triton routes share: what they support, and their tile options with those options' limits."""
+
+import torch
+
+from fp4gemm.backends.route import Config
+from fp4gemm.format.layouts import ceil_div
+from fp4gemm.problem import ANY_DTYPE_AND_ROUNDING, Problem, precision_of
+
+TRITON_SUPPORTS = {"precision": ("a4w4", "a16w4"), "layout": ("plain", "aiter"), **ANY_DTYPE_AND_ROUNDING}
+TILE_OPTIONS = {
+    "block_m": (4, 8, 16, 32, 64, 128, 256),
+    "block_n": (32, 64, 128, 256),
+    "block_k": (128, 256, 512, 1024),
+    "num_warps": (1, 2, 4, 8),
+    "num_stages": (1, 2, 3),
+    "waves_per_eu": range(9),
+    "non_temporal": (False, True),
+}
+GFX950_COMPUTE_UNITS = 256
+_GFX950_LDS_BYTES = 160 * 1024
+
+
+def rows_bucket(rows: int) -> int:
+    """The next power of two from 16. Rules see M through this alone, so few kernels serve every M."""
+    return max(16, 1 << (rows - 1).bit_length())
+
+
+def row_weight(problem: Problem) -> int:
+    """How many rows the MFMA sees for each row of x: an unquantised fp16 row goes in as two of bf16."""
+    return 2 if problem.dtype == torch.float16 and not precision_of(problem).quantizes else 1
+
+
+def leanest_block_k(k: int, block_m: int, problem: Problem) -> int:
+    """The longest step that the registers hold beside block_m rows, and that pads K no more than 256 does."""
+    short_tile = block_m * row_weight(problem) <= 32
+    if not precision_of(problem).quantizes:
+        return 256 if short_tile else 128
+    return 512 if short_tile and ceil_div(k, 256) % 2 == 0 else 256
+
+
+def tile_fault(tile: tuple[int, int, int], config: Config, problem: Problem, *, packed: bool) -> str | None:
+    """Why a tile of M x N x K cannot run on gfx950, or None. `packed` activations are already MXFP4."""
+    m, n, k = tile
+    name, lanes = f"a {m}x{n}x{k} tile", 64 * config["num_warps"]
+    if not precision_of(problem).quantizes and n * k // 32 < lanes:
+        # It leaves the weights' upcast in a layout that its lowering misreads, and says nothing.
+        return (
+            f"{name} has fewer scales than its {lanes} lanes, which Triton 3.6 miscompiles; use fewer warps"
+        )
+    m *= row_weight(problem)
+    step_bytes = m * k * 17 // 32 if packed else m * k * 2
+    step_bytes += n * k * 17 // 32
+    if (lds := step_bytes * max(1, config["num_stages"] - 1)) > _GFX950_LDS_BYTES:
+        return f"{name} with num_stages {config['num_stages']} needs {lds} bytes of LDS; there is 160 KB"
+    # A SIMD has 512 registers for each lane, shared by its waves.
+    available = 512 // max(config["waves_per_eu"], ceil_div(config["num_warps"], 4))
+    if (registers := (m * n + step_bytes // 4) // lanes) > available * 3 // 4:
+        return (
+            f"{name} on {config['num_warps']} warps keeps {registers} of a lane's {available} registers "
+            "for its operands and sums, so it would spill"
+        )
+    return None

@@ -1,0 +1,18 @@
+"""The `torch` route, which runs the definition. It is the CPU's default, and every GPU's last resort."""
+
+from fp4gemm.backends.route import Backend, Route
+from fp4gemm.problem import ANY_BIAS, ANY_DTYPE_AND_ROUNDING, ANY_MOE_OPERANDS
+from fp4gemm.reference import build_torch_linear, build_torch_moe
+
+_SUPPORTS = {"precision": ("a4w4", "a16w4"), "layout": (str,), **ANY_DTYPE_AND_ROUNDING}
+
+PLAIN_TORCH = Backend(
+    routes=tuple(
+        Route(op=op, name="torch", build=build, supports=_SUPPORTS | operands, precompile=lambda *_: None)
+        for op, build, operands in (
+            ("linear", build_torch_linear, ANY_BIAS),
+            ("moe", build_torch_moe, ANY_MOE_OPERANDS),
+        )
+    ),
+    rules=dict.fromkeys(("linear", "moe"), lambda problem, target: ("torch",)),
+)

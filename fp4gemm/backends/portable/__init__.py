@@ -1,0 +1,1 @@
+"""The routes of a GPU that has none of its own."""

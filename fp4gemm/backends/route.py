@@ -1,0 +1,126 @@
+"""What a route and a back end declare about themselves, and the resolved choice that `route=` accepts."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any
+
+from fp4gemm.format.layouts import PLAIN, Layout
+from fp4gemm.problem import Launcher, Problem
+from fp4gemm.target import Target
+
+Config = Mapping[str, Any]
+FORMS = ("native", "portable")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A route, its config and its form. Options that `config` leaves out are filled in by rule.
+
+    The "native" form is an architecture's own kernel. The "portable" form is the Triton kernel without
+    AMD's instructions, which runs on any GPU; it takes gfx950's configs and drops their AMD-only options.
+    """
+
+    route: str
+    config: Config = field(default_factory=dict)
+    form: str = "native"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.route, str):
+            raise TypeError(f"Choice's route is {self.route!r}; it must be a route's name")
+        if not isinstance(self.config, Mapping) or not all(
+            isinstance(value, int | str) for value in self.config.values()
+        ):
+            raise TypeError(f"Choice's config is {self.config!r}; it must map names to ints, bools or strs")
+        if self.form not in FORMS:
+            raise ValueError(f"Choice's form is {self.form!r}; it must be 'native' or 'portable'")
+        object.__setattr__(self, "config", dict(self.config))
+
+    def __hash__(self) -> int:
+        return hash((self.route, frozenset(self.config.items()), self.form))
+
+
+@dataclass(frozen=True)
+class Dependency:
+    """Software that a route needs and a machine may lack. Looking for it can be slow."""
+
+    name: str
+    why_missing: Callable[[], str | None]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Route:
+    """One way to compute an op. The functions are given a problem of that op, and a target."""
+
+    op: str
+    name: str
+    # `build(problem, target, **config)` gives the launcher.
+    build: Callable[..., Launcher]
+    # For each field of the problem but its sizes: the values, or the types of value, that the route computes.
+    # A field that is not listed must have its default. So whatever is new is declined until a route lists it.
+    supports: Mapping[str, Collection[Any]]
+    form: str = "native"
+    needs: tuple[Dependency, ...] = ()
+    # Why no config can compute a problem of these sizes, or None.
+    limits: Callable[[Any, Target], str | None] = lambda problem, target: None
+    # The values that each config option may take.
+    options: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    # The given options, with every other one chosen by rule.
+    complete: Callable[[Config, Any, Target], Config] = lambda given, problem, target: given
+    # Why the kernel cannot take this complete config, or None.
+    rejects: Callable[[Config, Any, Target], str | None] = lambda config, problem, target: None
+    # Configs, whole or partial, that are worth the tuner's time. Rejected ones are passed over.
+    candidates: Callable[[Any, Target], Iterable[Config]] = lambda problem, target: ({},)
+    # Configs a small change away from this complete one, which the tuner tries round its best so far.
+    variations: Callable[[Config, Any, Target], Iterable[Config]] = lambda config, problem, target: ()
+    # It breaks a promise that the others keep, so the tuner tries it only by name.
+    opt_in: bool = False
+    # Compiles a config's kernels with no operands. None if they compile at their first launch.
+    precompile: Callable[[Any, Config], object] | None = None
+
+    def declines(self, problem: Problem, target: Target) -> str | None:
+        """Why this route cannot compute the problem on that target, or None."""
+        for option in fields(problem):
+            value, allowed = getattr(problem, option.name), self.supports.get(option.name, (option.default,))
+            if option.default is not MISSING and not is_among(value, allowed):
+                if tuple(allowed) == (None,):
+                    return f"{option.name} is given; it takes none"
+                return f"{option.name} is {value!r}; it supports only {_list_values(allowed)}"
+        missing = (reason for name, reason in target.missing for need in self.needs if need.name == name)
+        return self.limits(problem, target) or next(missing, None)
+
+    def configure(self, given: Config, problem: Problem, target: Target) -> Config:
+        """The complete config, or a ValueError that says what is wrong with the given options."""
+        for option, value in given.items():
+            if option not in self.options:
+                known = ", ".join(self.options) or "none"
+                raise ValueError(f"route {self.name} has no option {option!r}; its options are: {known}")
+            allowed = self.options[option]
+            if type(value) is not type(allowed[0]) or value not in allowed:
+                raise ValueError(f"{option} is {value!r}; route {self.name} allows {_list_values(allowed)}")
+        config = self.complete(given, problem, target)
+        if reason := self.rejects(config, problem, target):
+            raise ValueError(f"route {self.name} cannot take this config: {reason}")
+        return config
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    routes: tuple[Route, ...]
+    # For each op, the rule for shapes with no row. It gives names of routes, best first.
+    rules: Mapping[str, Callable[[Any, Target], Sequence[str]]]
+    # What `prepare()` gives, and the size of the usual chip.
+    layout: Layout = PLAIN
+    compute_units: int = 1
+
+    def find(self, op: str, name: str) -> Route | None:
+        return next((route for route in self.routes if (route.op, route.name) == (op, name)), None)
+
+
+def is_among(value: Any, supported: Collection[Any]) -> bool:
+    return value in supported or type(value) in supported
+
+
+def _list_values(values: Collection[Any]) -> str:
+    if isinstance(values, range) and values.step == 1:
+        return f"{values[0]} to {values[-1]}"
+    return ", ".join(f"any {value.__name__}" if isinstance(value, type) else repr(value) for value in values)

@@ -1,0 +1,1 @@
+"""From a config to the constants, grid, scratch and arguments of each kernel in cuda/."""

@@ -1,0 +1,79 @@
+"""sm_90's rule for MoE shapes with no row, which also fills in the options that a row or a caller omits."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from fp4gemm.backends.route import Config
+from fp4gemm.backends.sm90.cost_model import blocks_at_once
+from fp4gemm.backends.sm90.layout import STEP
+from fp4gemm.backends.sm90.linear_heuristics import first_sound, smallest_holding
+from fp4gemm.backends.sm90.pipelines import moe_pipeline
+from fp4gemm.format.layouts import ceil_div
+from fp4gemm.problem import CHUNK_TOKENS, MoeProblem
+from fp4gemm.target import Target
+
+MOST_SLABS = 64
+_CACHED_SUM_BYTES = 30_000_000
+
+
+def complete_two_stage(given: Config, problem: MoeProblem, target: Target) -> Config:
+    """The down kernel adds into sums if they stay in L2, or chunks keep them there. Else it stores rows."""
+    with_sums = {name: value for name, value in given.items() if (name, value) != ("down_turns", 0)}
+    turns = _blocks(with_sums, problem, target)["down_turns"]
+    fitting = _CACHED_SUM_BYTES // (4 * turns * problem.k)
+    # Under 1,024 tokens, the launches of each further chunk cost more than L2 saves.
+    short_chunk = min(max(fitting // 256 * 256, 1024), CHUNK_TOKENS)
+    chunks_pay = turns == 1 and short_chunk * problem.top_k >= 128 * problem.experts
+    chunk = given.get("chunk", short_chunk if chunks_pay else CHUNK_TOKENS)
+    problem = replace(problem, m=min(problem.m, chunk))
+    if problem.m > fitting and not chunks_pay and given.get("down_teams", 1) == 1:
+        given = {"down_turns": 0, **given}
+    config = _blocks(given, problem, target)
+
+    # Enough slabs that the rows take no more memory than the sums would.
+    column_tiles = ceil_div(problem.k, config["down_block_n"])
+    slabs = ceil_div(column_tiles, max(column_tiles * turns // problem.top_k, 1))
+    slabs = given.get("down_slabs", 1 if config["down_turns"] else min(slabs, MOST_SLABS))
+    return {**config, "down_slabs": slabs, "chunk": chunk}
+
+
+def _blocks(given: Config, problem: MoeProblem, target: Target) -> Config:
+    """A tile holds nearly every routed expert's tokens, and is wide enough for a shared expert's."""
+    load = problem.m * problem.top_k / problem.experts
+    wanted = min(max(load + 2 * load**0.5, 32 if problem.m <= 256 else 64), problem.m)
+    block_m = given.get("block_m", smallest_holding(wanted, (8, 16, 32, 48, 64, 96, 128, 144, 160)))
+    shared = {"block_m": block_m, "fp8": True, "sort_threads": 512}
+
+    def stage_config(stage: str, blocks: Iterable[Config]) -> Config:
+        lengths = (2, 1) if (problem.k if stage == "up" else problem.n) > STEP else (1,)
+        options = (
+            {**block, "steps": steps, "resident": 1, "evict": load <= 2 * block_m}
+            for block in blocks
+            for steps in lengths
+        )
+        configs = (
+            {**shared, **{f"{stage}_{name}": value for name, value in option.items()}, **given}
+            for option in options
+        )
+        return first_sound(configs, lambda config: moe_pipeline(problem, config, stage))
+
+    # With few jobs, narrow ones keep the last round short.
+    jobs = min(problem.experts, problem.m * problem.top_k) * problem.n // 64
+    narrow, wide = {"block_n": 64, "groups_k": 2}, {"block_n": 128, "groups_k": 1}
+    up = stage_config(
+        "up", [narrow, wide] if block_m <= 64 and jobs < 5 * target.compute_units else [wide, narrow]
+    )
+    # Teams hide one another's epilogues, but need a ring that holds a whole tile for each.
+    shapes = [(128, 1), (64, 1)] if given.get("down_turns") == 0 else [(64, 3), (64, 2), (128, 1)]
+    down = stage_config("down", [{"block_n": block_n, "teams": teams} for block_n, teams in shapes])
+    column_tiles = ceil_div(problem.k, down["down_block_n"])
+    fitting = [
+        turns
+        for turns in range(2, 9)
+        if column_tiles * turns <= blocks_at_once(target, down["down_resident"], turns)
+    ]
+    config = {**up, **down, "down_turns": max(fitting, default=1)}
+    return {
+        name: given.get(name, config[name])
+        for name in sorted(config, key=lambda name: name.startswith("up_") + 2 * name.startswith("down_"))
+    }

@@ -1,0 +1,182 @@
+"""The sm_90 routes: their options, and what each declines."""
+
+import functools
+
+from fp4gemm.backends.route import Backend, Config, Route
+from fp4gemm.backends.sm90.builders import (
+    build_direct,
+    build_split_k,
+    build_two_pass,
+    build_two_stage,
+    compile_route,
+)
+from fp4gemm.backends.sm90.geometry import MOST_STAGES, shared_limit
+from fp4gemm.backends.sm90.layout import HOPPER
+from fp4gemm.backends.sm90.linear_heuristics import (
+    complete_direct,
+    complete_split_k,
+    complete_two_pass,
+    linear_rule,
+)
+from fp4gemm.backends.sm90.moe_heuristics import MOST_SLABS, complete_two_stage
+from fp4gemm.backends.sm90.pipelines import dense_pipeline, direct_shared_bytes, moe_pipelines
+from fp4gemm.backends.sm90.search import (
+    direct_candidates,
+    direct_variations,
+    split_k_candidates,
+    split_k_variations,
+    two_pass_candidates,
+    two_pass_variations,
+    two_stage_candidates,
+    two_stage_variations,
+)
+from fp4gemm.problem import (
+    ANY_BIAS,
+    ANY_DTYPE_AND_ROUNDING,
+    ANY_MOE_OPERANDS,
+    CHUNK_TOKENS,
+    LinearProblem,
+    MoeProblem,
+    Problem,
+)
+from fp4gemm.target import Target
+
+LONGEST_STAGED_ROW = 1 << 17  # a block holds a whole token in registers
+LONGEST_SPLIT_K = 1 << 16
+_SUPPORTS = {"precision": ("a4w4", "a16w4"), "layout": ("hopper",), **ANY_DTYPE_AND_ROUNDING}
+_FLAG = (False, True)
+_WGMMA_WIDTHS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160)
+_BLOCK_N = (64, 128, 192, 256)
+_BLOCK_OPTIONS = {"block_n": _BLOCK_N, "steps": range(1, 9), "resident": range(1, 5), "evict": _FLAG}
+
+_DIRECT_OPTIONS = {
+    "block_m": (8, 16, 32),
+    "block_n": (16, 32, 64, 128),
+    "warps_k": range(1, 17),
+    "steps": range(1, 9),
+    "evict": _FLAG,
+}
+_DENSE_WGMMA_OPTIONS = {
+    **_BLOCK_OPTIONS,
+    "ahead": _FLAG,
+    "stages": range(1, MOST_STAGES + 1),
+    "groups_k": range(1, 5),
+    "splits": range(1, 9),
+    "pace": range(10_001),
+    "fp8": _FLAG,
+}
+_SPLIT_K_OPTIONS = {"block_m": (1, 2, 4, 8, 16, 32, 48, 64), **_DENSE_WGMMA_OPTIONS}
+_TWO_PASS_OPTIONS = {
+    "block_m": (*_WGMMA_WIDTHS, *range(176, 257, 16)),
+    **_DENSE_WGMMA_OPTIONS,
+    "batch": (1, 2),
+    "staging_threads": (128, 256, 512, 1024),
+    "share_sm": _FLAG,
+}
+_TWO_STAGE_OPTIONS = {
+    "block_m": _WGMMA_WIDTHS,
+    **{f"{stage}_{name}": values for stage in ("up", "down") for name, values in _BLOCK_OPTIONS.items()},
+    "up_groups_k": range(1, 5),
+    "down_teams": range(1, 5),
+    "down_turns": range(9),
+    "down_slabs": range(1, MOST_SLABS + 1),
+    "sort_threads": (256, 512, 1024),
+    "chunk": range(256, CHUNK_TOKENS + 1, 256),
+    "fp8": _FLAG,
+}
+
+
+def _staging_limits(problem: Problem, target: Target) -> str | None:
+    longest = max(problem.k, problem.n) if isinstance(problem, MoeProblem) else problem.k
+    if longest > LONGEST_STAGED_ROW:
+        return f"it stages rows of at most {LONGEST_STAGED_ROW} values, and these have {longest}"
+    return None
+
+
+def _split_k_limits(problem: LinearProblem, target: Target) -> str | None:
+    if problem.k > LONGEST_SPLIT_K:
+        return f"it holds x in shared memory, for K up to {LONGEST_SPLIT_K}, and K is {problem.k}"
+    return None
+
+
+def _rejects_direct(config: Config, problem: LinearProblem, target: Target) -> str | None:
+    if (warps := config["block_n"] // 16 * config["warps_k"]) > 32:
+        return f"it has {warps} warps, and the most is 32"
+    if (needed := direct_shared_bytes(config)) > shared_limit(1):
+        return f"it needs {needed} bytes of shared memory, and has {shared_limit(1)}"
+    return None
+
+
+def _rejects_two_pass(config: Config, problem: LinearProblem, target: Target) -> str | None:
+    return dense_pipeline(problem, config, "gemm").fault()
+
+
+def _rejects_split_k(config: Config, problem: LinearProblem, target: Target) -> str | None:
+    return dense_pipeline(problem, config, "fused").fault()
+
+
+def _rejects_two_stage(config: Config, problem: MoeProblem, target: Target) -> str | None:
+    for name, pipeline in zip(("gate/up", "down"), moe_pipelines(problem, config), strict=True):
+        if fault := pipeline.fault():
+            return f"in the {name} kernel, {fault}"
+    return None
+
+
+DIRECT = Route(
+    op="linear",
+    name="direct",
+    build=build_direct,
+    supports=_SUPPORTS | ANY_BIAS,
+    options=_DIRECT_OPTIONS,
+    complete=complete_direct,
+    rejects=_rejects_direct,
+    candidates=direct_candidates,
+    variations=direct_variations,
+    precompile=functools.partial(compile_route, "direct"),
+)
+SPLIT_K = Route(
+    op="linear",
+    name="split_k",
+    build=build_split_k,
+    supports=_SUPPORTS | ANY_BIAS,
+    limits=_split_k_limits,
+    options=_SPLIT_K_OPTIONS,
+    complete=complete_split_k,
+    rejects=_rejects_split_k,
+    candidates=split_k_candidates,
+    variations=split_k_variations,
+    precompile=functools.partial(compile_route, "split_k"),
+)
+TWO_PASS = Route(
+    op="linear",
+    name="two_pass",
+    build=build_two_pass,
+    supports=_SUPPORTS | ANY_BIAS,
+    limits=_staging_limits,
+    options=_TWO_PASS_OPTIONS,
+    complete=complete_two_pass,
+    rejects=_rejects_two_pass,
+    candidates=two_pass_candidates,
+    variations=two_pass_variations,
+    precompile=functools.partial(compile_route, "two_pass"),
+)
+TWO_STAGE = Route(
+    op="moe",
+    name="two_stage",
+    build=build_two_stage,
+    supports=_SUPPORTS | ANY_MOE_OPERANDS,
+    limits=_staging_limits,
+    options=_TWO_STAGE_OPTIONS,
+    complete=complete_two_stage,
+    rejects=_rejects_two_stage,
+    candidates=two_stage_candidates,
+    variations=two_stage_variations,
+    precompile=functools.partial(compile_route, "two_stage"),
+)
+
+SM90 = Backend(
+    routes=(DIRECT, SPLIT_K, TWO_PASS, TWO_STAGE),
+    rules={"linear": linear_rule, "moe": lambda problem, target: ("two_stage",)},
+    layout=HOPPER,
+    compute_units=132,
+)

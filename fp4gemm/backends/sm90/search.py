@@ -1,0 +1,134 @@
+"""The sm_90 configs that the tuner tries: a spread of tilings, then small changes to the best of them."""
+
+import itertools
+from collections.abc import Iterator
+
+from fp4gemm.backends.route import Config
+from fp4gemm.backends.sm90.layout import STEP
+from fp4gemm.format.layouts import ceil_div, round_up
+from fp4gemm.problem import CHUNK_TOKENS, LinearProblem, MoeProblem
+from fp4gemm.target import Target
+
+# Each block of `direct` rounds its own copy of x, which stops paying at about this much work.
+_MOST_DIRECT_WORK = 1 << 29
+
+
+def direct_candidates(problem: LinearProblem, target: Target) -> Iterator[Config]:
+    if problem.m > 64 or max(problem.m, 8) * problem.n * problem.k > _MOST_DIRECT_WORK:
+        return
+    block_ms = [size for size in (8, 16, 32) if problem.m / 4 <= size < 2 * max(problem.m, 8)]
+    steps = ceil_div(problem.k, STEP)
+    for block_m, block_n, warps_k in itertools.product(block_ms, (16, 32, 64, 128), (2, 4, 8, 16)):
+        blocks = ceil_div(problem.m, block_m) * ceil_div(problem.n, block_n)
+        fills_gpu = 4 <= blocks * block_n // 16 * warps_k / target.compute_units <= 40
+        if fills_gpu and block_n >= 2 * block_m and warps_k <= steps <= 4 * warps_k:
+            yield {
+                "block_m": block_m,
+                "block_n": block_n,
+                "warps_k": warps_k,
+                "steps": ceil_div(steps, warps_k),
+            }
+
+
+def direct_variations(config: Config, problem: LinearProblem, target: Target) -> Iterator[Config]:
+    yield {**config, "evict": not config["evict"]}
+    yield {**config, "steps": ceil_div(config["steps"], 2)}
+
+
+def split_k_candidates(problem: LinearProblem, target: Target) -> Iterator[Config]:
+    sizes = [size for size in (1, 2, 4, 8, 16, 32, 48, 64) if problem.m / 4 <= size < 2 * problem.m]
+    block_ms = sizes[-1:] if problem.m <= 16 else [size for size in sizes if size >= 16]
+    steps = ceil_div(problem.k, STEP)
+    for block_m, block_n, splits in itertools.product(block_ms, (64, 128, 192, 256), range(1, 9)):
+        blocks = ceil_div(problem.m, block_m) * ceil_div(problem.n, block_n) * splits
+        wastes_steps = ceil_div(steps, splits) * (splits - 1) >= steps
+        if wastes_steps or not 0.5 <= blocks / target.compute_units <= 2:
+            continue
+        resident = ceil_div(blocks, target.compute_units)
+        for groups_k in {max(256 // block_n // resident, 1), max(128 // block_n // resident, 1)}:
+            yield {
+                "block_m": block_m,
+                "block_n": block_n,
+                "splits": splits,
+                "groups_k": groups_k,
+                "resident": resident,
+            }
+
+
+def split_k_variations(config: Config, problem: LinearProblem, target: Target) -> Iterator[Config]:
+    # Changing the loop changes a stage's size, so the ring's depth is chosen afresh.
+    free = {name: value for name, value in config.items() if name != "stages"}
+    for steps, ahead in itertools.product((1, 2), (False, True)):
+        yield {**free, "steps": steps, "ahead": ahead}
+    for stages in config["stages"] // 2, config["stages"] * 3 // 4:
+        yield {**config, "stages": max(stages, 2)}
+    for pace in 0, 1300, 1600, 2200:
+        yield {**config, "pace": pace}
+    yield {**config, "evict": not config["evict"]}
+
+
+def _token_tiles(m: int) -> set[int]:
+    """Widths that cut m tokens into even tiles, with little to spare: the widest few, and all from 128."""
+    counts = range(ceil_div(m, 256), max(ceil_div(m, 128), 8) + 1)
+    widths = sorted({8 if m <= 8 else round_up(ceil_div(m, tiles), 16) for tiles in counts})
+    return {*widths[-4 if m > 64 else -2 if m > 16 else -1 :], *(width for width in widths if width >= 128)}
+
+
+def two_pass_candidates(problem: LinearProblem, target: Target) -> Iterator[Config]:
+    steps = ceil_div(problem.k, STEP)
+    for block_m, block_n, splits in itertools.product(
+        _token_tiles(problem.m), (64, 128, 192, 256), (1, 2, 3, 4, 8)
+    ):
+        blocks = ceil_div(problem.m, block_m) * ceil_div(problem.n, block_n) * splits
+        too_few = blocks < target.compute_units * 0.45 and block_n > 64
+        if too_few or (splits > 1 and (blocks > target.compute_units or steps < 4 * splits)):
+            continue
+        for groups_k in (1, 2, 4) if blocks <= target.compute_units else (1,):
+            tiling = {"block_m": block_m, "block_n": block_n, "splits": splits, "groups_k": groups_k}
+            yield tiling
+            if blocks > target.compute_units and block_n <= 128 and block_m <= 96:
+                yield tiling | {"resident": 2}
+
+
+def two_pass_variations(config: Config, problem: LinearProblem, target: Target) -> Iterator[Config]:
+    yield from split_k_variations(config, problem, target)
+    free = {name: value for name, value in config.items() if name != "stages"}
+    for steps, batch in (3, 1), (4, 1), (1, 2), (2, 2):
+        yield {**free, "steps": steps, "batch": batch, "ahead": False}
+    for threads in 256, 512, 1024:
+        yield {**config, "staging_threads": threads}
+    yield {**config, "share_sm": not config["share_sm"]}
+
+
+def two_stage_candidates(problem: MoeProblem, target: Target) -> Iterator[Config]:
+    usual_load = problem.m * problem.top_k / problem.experts
+    for block_m in 8, 16, 32, 48, 64, 96, 128, 144, 160:
+        if min(usual_load, 128) <= block_m <= min(round_up(problem.m, 8), 4 * usual_load + 32):
+            yield {"block_m": block_m}
+
+
+def two_stage_variations(config: Config, problem: MoeProblem, target: Target) -> Iterator[Config]:
+    def without(prefix: str) -> Config:
+        return {name: value for name, value in config.items() if not name.startswith(prefix)}
+
+    for block_n, groups_k, resident in (
+        (64, 2, 1),
+        (64, 4, 1),
+        (64, 1, 2),
+        (128, 1, 1),
+        (128, 2, 1),
+        (192, 1, 1),
+    ):
+        yield {**without("up_"), "up_block_n": block_n, "up_groups_k": groups_k, "up_resident": resident}
+    for block_n, teams in (64, 2), (64, 3), (64, 4), (128, 1), (128, 2), (192, 1):
+        yield {**without("down_"), "down_block_n": block_n, "down_teams": teams}
+    yield {**without("down_"), "down_turns": 0}
+    for stage, steps in itertools.product(("up", "down"), (1, 2, 3, 4)):
+        yield {**config, f"{stage}_steps": steps}
+    for threads in 256, 512, 1024:
+        yield {**config, "sort_threads": threads}
+    for flag in "up_evict", "down_evict":
+        yield {**config, flag: not config[flag]}
+    for chunk in 512, 1024, 2048, CHUNK_TOKENS:
+        if problem.m > min(chunk, config["chunk"]):
+            yield {**without("down_"), "chunk": chunk}

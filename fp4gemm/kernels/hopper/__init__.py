@@ -1,1 +1,0 @@
-"""The sm_90 kernels, in CUDA C++, and their launchers."""

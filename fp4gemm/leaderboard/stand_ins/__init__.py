@@ -1,0 +1,1 @@
+"""What a submission has in place of the definitions that read files or list every back end."""

@@ -1,0 +1,1 @@
+"""Reading and writing MXFP4 checkpoints."""

@@ -1,0 +1,1 @@
+"""Route tables: their rows, text, files, checks, differences and editing."""

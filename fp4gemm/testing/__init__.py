@@ -1,0 +1,1 @@
+"""What bench, tune and leaderboard share: shapes, checked cases, timing and worker processes."""

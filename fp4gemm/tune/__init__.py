@@ -1,0 +1,1 @@
+"""Finds the fastest right config for each shape, and writes it into a route table."""

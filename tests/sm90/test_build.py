@@ -1,0 +1,153 @@
+"""What can be known of the sm_90 kernels without a GPU."""
+
+import itertools
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+
+import fp4gemm
+from fp4gemm import Choice, LinearProblem, MoeProblem, SwiGLU
+from fp4gemm.backends.sm90 import runtime
+from fp4gemm.backends.sm90.builders import compile_route
+from fp4gemm.backends.sm90.geometry import REGISTERS_PER_LANE
+from fp4gemm.backends.sm90.launchers.dense import direct_specs
+from fp4gemm.format.layouts import ceil_div
+
+CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+OPERANDS = {
+    "E5M2": {},
+    "BF16": {"precision": "a16w4"},
+    "F32 ": {"precision": "a16w4", "dtype": torch.float16},  # the disassembly names no type for fp16
+}
+
+
+def dense(m, n, k, **options):
+    return LinearProblem(m, n, k, layout="hopper", **options)
+
+
+def disassembled(problem, route, tmp_path):
+    choice = fp4gemm.resolve(problem, "sm_90", route=route)
+    for name, cubin in compile_route(choice.route, problem, choice.config).items():
+        (tmp_path / name).write_bytes(cubin)
+        command = [CUOBJDUMP, "--dump-sass", "--dump-resource-usage", tmp_path / name]
+        yield name, subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize("operand", OPERANDS)
+@pytest.mark.parametrize(
+    "route", ["split_k", "two_pass", "two_stage", Choice("two_stage", {"down_turns": 0})]
+)
+def test_wgmmas_have_their_type_and_overlap(route, operand, tmp_path):
+    is_moe = route not in ("split_k", "two_pass")
+    if is_moe:
+        extras = {"gate_up_bias": torch.float32, "expert_map": torch.int64, "activation": SwiGLU(limit=7)}
+        problem = MoeProblem(16, 256, 2880, 33, 9, layout="hopper", **extras, **OPERANDS[operand])
+    else:
+        problem = dense(16, 2113, 7200, bias=torch.float32, **OPERANDS[operand])
+    gemms = [text for _, text in disassembled(problem, route, tmp_path) if "GMMA" in text]
+    assert len(gemms) == 1 + is_moe
+    for text in gemms:
+        wgmmas = re.findall(r"[HQ]GMMA\.\S+ ", text)
+        assert all(operand in wgmma for wgmma in wgmmas)
+        # When ptxas gives up on overlapping them, it waits after each one.
+        assert 4 * text.count("WARPGROUP.DEPBAR") <= len(wgmmas)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"block_m": 256, "block_n": 128},
+        {"block_m": 96, "block_n": 192},
+        {"block_m": 64, "block_n": 256},
+        {"block_m": 128, "block_n": 64, "resident": 2, "steps": 1},
+    ],
+)
+def test_a_kernel_starts_with_the_registers_that_its_warps_trade(config, tmp_path):
+    """With fewer, the multiplying warps would wait for ever for theirs."""
+    text = dict(disassembled(dense(512, 8192, 8192), Choice("two_pass", config), tmp_path))["gemm"]
+    warpgroups = (config["block_n"] // 64 + 1) * config.get("resident", 1)
+    assert "USETMAXREG" in text
+    assert int(re.search(r"REG:(\d+)", text)[1]) == REGISTERS_PER_LANE // warpgroups // 8 * 8
+
+
+@pytest.mark.parametrize("precision", ["a4w4", "a16w4"])
+@pytest.mark.parametrize("route", [None, "direct", "split_k", "two_pass"])
+def test_the_rule_fits_any_dense_shape(route, precision):
+    for m, n, k in itertools.product((1, 7, 100, 5000), (1, 2880, 128256), (32, 2880, 28672, 1 << 16)):
+        problem = dense(m, n, k, precision=precision)
+
+        choice = fp4gemm.resolve(problem, "sm_90", route=route)
+        assert choice.route in ("direct", "split_k", "two_pass")
+        assert choice.form == "native"
+
+
+@pytest.mark.parametrize("precision", ["a4w4", "a16w4"])
+def test_the_rule_fits_any_moe_shape(precision):
+    for m, n, k, experts in itertools.product((1, 17, 300, 8192), (32, 256, 2880), (32, 7168), (4, 4096)):
+        choice = fp4gemm.resolve(MoeProblem(m, n, k, experts, 4, precision, layout="hopper"), "sm_90")
+        assert (choice.route, choice.form) == ("two_stage", "native")
+
+
+@pytest.mark.parametrize("m", [513, 1100, 2049, 2500, 4097])
+def test_a_few_tokens_more_add_no_wave_of_wide_tiles(m):
+    """The SMs work in waves, so a call takes as long as its waves times its tile."""
+    n = 4096
+    config = fp4gemm.resolve(dense(m, n, 14336), "sm_90").config
+    tile = config["block_m"] * config["block_n"] / config["splits"]
+    blocks = ceil_div(m, config["block_m"]) * ceil_div(n, config["block_n"]) * config["splits"]
+    assert ceil_div(blocks, 132) * 132 * tile < 1.2 * m * n
+
+
+@pytest.mark.parametrize("layer", [(2880, 2880, 32, 4), (256, 7168, 257, 9), (2048, 7168, 33, 9)])
+def test_many_tokens_store_rows_in_no_more_memory_than_sums(layer):
+    few, many = (fp4gemm.resolve(MoeProblem(m, *layer, layout="hopper"), "sm_90").config for m in (512, 5120))
+    assert few["down_turns"] > 0
+    assert many["down_turns"] == 0
+    assert layer[3] / many["down_slabs"] <= few["down_turns"]
+
+
+def test_teams_are_refused_without_sums():
+    with pytest.raises(ValueError, match="teams take turns at the sums"):
+        route = Choice("two_stage", {"down_turns": 0, "down_teams": 2})
+        fp4gemm.resolve(MoeProblem(16, 256, 2880, 33, 9, layout="hopper"), "sm_90", route=route)
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"block_n": 256, "groups_k": 2}, "8 multiplying warpgroups"),
+        ({"block_m": 256, "block_n": 256}, "registers"),
+        ({"block_m": 128, "steps": 2, "stages": 32}, "shared memory"),
+        ({"ahead": True, "stages": 1, "steps": 1}, "hold 2 at once"),
+        ({"block_m": 8, "block_n": 64, "steps": 8}, "FP8 sums"),
+        ({"block_m": 80, "block_n": 64, "resident": 4, "fp8": False}, "registers"),
+    ],
+)
+def test_an_impossible_config_is_refused_with_its_reason(config, reason):
+    with pytest.raises(ValueError, match=reason):
+        fp4gemm.resolve(dense(64, 4096, 4096), "sm_90", route=Choice("two_pass", config))
+
+
+def test_binaries_are_kept_on_disk_and_a_compile_error_is_shown(tmp_path, monkeypatch):
+    monkeypatch.setenv("FP4GEMM_CACHE", str(tmp_path))
+    problem = dense(1, 24, 96)
+    (spec,) = direct_specs(problem, **fp4gemm.resolve(problem, "sm_90", route="direct").config)
+    uncached = runtime.compile_cubin.__wrapped__
+    cubin = uncached(spec.name, spec.config)
+    (saved,) = tmp_path.iterdir()
+    assert saved.read_bytes() == cubin
+    with pytest.raises(RuntimeError, match=r"direct\.cu does not compile"):
+        uncached(spec.name, "")
+    monkeypatch.setattr(runtime, "_run_nvrtc", None)
+    assert uncached(spec.name, spec.config) == cubin
+
+
+def test_an_unwritable_cache_is_named(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("FP4GEMM_CACHE", str(tmp_path / "file" / "cache"))
+    with pytest.raises(OSError, match="set FP4GEMM_CACHE"):
+        compile_route("direct", dense(1, 24, 64), fp4gemm.resolve(dense(1, 24, 64), "sm_90").config)

@@ -1,0 +1,108 @@
+"""The contract suite runs each route's usual configs. These are the others that a row may name."""
+
+import random
+
+import pytest
+import torch
+
+import fp4gemm
+from fp4gemm import Choice, LinearProblem, MoeProblem, MXFP4Tensor
+from fp4gemm.backends.registry import named_target
+from fp4gemm.backends.sm90.routes import SM90
+from tests.contract.cases import exact_linear
+from tests.support import excess_error
+
+on_hopper = pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="needs sm_90"
+)
+pytestmark = [pytest.mark.gpu, on_hopper]
+PRECISIONS = [
+    ("a4w4", torch.bfloat16),
+    ("a4w4", torch.float16),
+    ("a16w4", torch.bfloat16),
+    ("a16w4", torch.float16),
+]
+
+
+def random_choice(name, problem, draw, **given):
+    """Sets the options one at a time, each to any value that leaves the config possible."""
+    route = SM90.find(problem.op, name)
+    for option in draw.sample(free := sorted(route.options.keys() - given), len(free)):
+        tried = {**given, option: draw.choice(route.options[option])}
+        if not route.rejects(
+            route.complete(tried, problem, named_target("sm_90")), problem, named_target("sm_90")
+        ):
+            given = tried
+    return Choice(name, given)
+
+
+def weight_with_wide_rows(*shape):
+    data, scales = fp4gemm.quantize(torch.randn(shape, device="cuda") / shape[-1] ** 0.5).to_packed()
+    scales[..., 5::37, 1:] -= 35
+    data[..., 5::37, :16:2] = 0
+    return MXFP4Tensor.from_packed(data, scales)
+
+
+def tokens_with_wide_rows(m, k, dtype):
+    x = torch.randn(m, k, device="cuda")
+    if dtype == torch.bfloat16:
+        x[2::9, 64:96] *= 2.0**-40
+    return x.to(dtype)
+
+
+@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("name", ["direct", "split_k", "two_pass"])
+def test_any_dense_config_is_right_memcheck(name, seed):
+    draw, (precision, dtype) = random.Random(seed), PRECISIONS[seed % 4]
+    m, n, k = draw.choice([3, 21, 300, 1100]), draw.choice([77, 2113]), 32 * draw.choice([3, 37, 91])
+    choice = random_choice(name, LinearProblem(m, n, k, precision, dtype, "hopper"), draw)
+    x, w, bias = (
+        tokens_with_wide_rows(m, k, dtype),
+        weight_with_wide_rows(n, k),
+        torch.randn(n, device="cuda"),
+    )
+    y = fp4gemm.linear(x, w.prepare(), bias, precision=precision, route=choice)
+    assert excess_error(y, exact_linear(x, w, bias, precision=precision)) < 1e-4, choice
+
+
+@pytest.mark.parametrize("precision", ["a4w4", "a16w4"])
+@pytest.mark.parametrize("block_m", [176, 208, 240])
+def test_a_tile_of_two_slices_with_a_short_last_batch(block_m, precision):
+    x, w = tokens_with_wide_rows(500, 608, torch.bfloat16), weight_with_wide_rows(200, 608)
+    choice = Choice("two_pass", {"block_m": block_m, "block_n": 64, "steps": 2})
+    y = fp4gemm.linear(x, w.prepare(), precision=precision, route=choice)
+    assert excess_error(y, exact_linear(x, w, precision=precision)) < 1e-4
+
+
+def test_chunks_give_the_bits_of_separate_calls():
+    banks = [
+        fp4gemm.quantize(torch.randn(shape, device="cuda")).prepare()
+        for shape in [(4, 192, 160), (4, 160, 96)]
+    ]
+    x, weights = torch.randn(600, 160, device="cuda").bfloat16(), torch.rand(600, 2, device="cuda")
+    ids, route = torch.randint(4, (600, 2), device="cuda"), Choice("two_stage", {"chunk": 256, "block_m": 64})
+    chunks = zip(x.split(256), weights.split(256), ids.split(256), strict=True)
+    separate = torch.cat([fp4gemm.moe(part, *banks, *routing, route=route) for part, *routing in chunks])
+    assert torch.equal(fp4gemm.moe(x, *banks, weights, ids, route=route), separate)
+
+
+@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("given", [{}, {"down_turns": 0}], ids=["any", "rows"])
+def test_any_moe_config_is_right_and_repeats_its_bits_memcheck(given, seed):
+    draw, (precision, dtype) = random.Random(seed), PRECISIONS[seed % 4]
+    m, inter, hidden = draw.choice([5, 90, 700]), draw.choice([96, 256, 544, 4128]), draw.choice([160, 1120])
+    experts, top_k = draw.choice([3, 41]), 3
+    choice = random_choice(
+        "two_stage", MoeProblem(m, inter, hidden, experts, top_k, precision, dtype, "hopper"), draw, **given
+    )
+    banks = [weight_with_wide_rows(experts, 2 * inter, hidden), weight_with_wide_rows(experts, hidden, inter)]
+    routing = torch.rand(m, top_k, device="cuda"), torch.randint(-1, experts, (m, top_k), device="cuda")
+    routing[1][:, 0] = 1
+    operands = tokens_with_wide_rows(m, hidden, dtype), *(bank.prepare() for bank in banks), *routing
+    y = fp4gemm.moe(*operands, precision=precision, route=choice)
+    expected = fp4gemm.moe(*operands, precision=precision, route="torch").double()
+    row_errors = (y - expected).norm(dim=1) / expected.norm(dim=1)
+    # A flipped rounding of the intermediate can move a rare row further.
+    assert row_errors.quantile(0.98) < 2e-3, choice
+    assert row_errors.max() < 0.1, choice
+    assert all(torch.equal(fp4gemm.moe(*operands, precision=precision, route=choice), y) for _ in range(5))
