@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fp4gemm.format.mxfp8 import decode_mxfp8, encode_mxfp8
 from fp4gemm.format.rounding import Rounding, decode_blocks, encode_blocks
 
 
@@ -23,5 +24,6 @@ class Precision:
 
 
 A4W4 = Precision("a4w4", 4, lambda x, rounding: decode_blocks(*encode_blocks(x, rounding), torch.float32))
+A8W4 = Precision("a8w4", 8, lambda x, rounding: decode_mxfp8(*encode_mxfp8(x)))
 A16W4 = Precision("a16w4", 16, lambda x, rounding: x.float())
-PRECISIONS = {precision.name: precision for precision in (A4W4, A16W4)}
+PRECISIONS = {precision.name: precision for precision in (A4W4, A8W4, A16W4)}

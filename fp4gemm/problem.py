@@ -52,13 +52,14 @@ class LinearProblem:
     layout: str = "plain"
     rounding: Rounding = DEFAULT_ROUNDING
     bias: torch.dtype | None = None
+    rotation: int | None = None
 
 
 @dataclass(frozen=True)
 class MoeProblem:
     """`m` tokens of hidden size `k`, each sent to `top_k` of `experts` experts of intermediate size `n`.
 
-    The last five fields are the dtypes of those operands, or None where one is not given.
+    The five fields from `topk_weights` on are the dtypes of those operands, or None where one is not given.
     """
 
     op: ClassVar[str] = "moe"
@@ -77,6 +78,7 @@ class MoeProblem:
     gate_up_bias: torch.dtype | None = None
     down_bias: torch.dtype | None = None
     expert_map: torch.dtype | None = None
+    rotation: int | None = None
 
 
 Problem = LinearProblem | MoeProblem

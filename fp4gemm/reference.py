@@ -3,6 +3,7 @@
 import torch
 
 from fp4gemm.format.layouts import row_chunks
+from fp4gemm.format.rotation import rotate_blocks
 from fp4gemm.format.rounding import decode_blocks
 from fp4gemm.format.tensor import MXFP4Tensor
 from fp4gemm.problem import (
@@ -12,10 +13,16 @@ from fp4gemm.problem import (
     MoeLauncher,
     MoeOperands,
     MoeProblem,
+    Problem,
     SwiGLU,
     precision_of,
 )
 from fp4gemm.target import Target
+
+
+def seen_activations(x: torch.Tensor, problem: Problem) -> torch.Tensor:
+    """The fp32 values by which the GEMM multiplies the weight's stored ones."""
+    return precision_of(problem).round_activations(rotate_blocks(x, problem.rotation), problem.rounding)
 
 
 def multiply_into(
@@ -46,25 +53,21 @@ def local_expert_ids(topk_ids: torch.Tensor, expert_map: torch.Tensor | None) ->
 
 
 def build_torch_linear(problem: LinearProblem, target: Target) -> LinearLauncher:
-    round_activations = precision_of(problem).round_activations
-
     def launch(operands: LinearOperands, out: torch.Tensor) -> None:
         x, w, bias = operands
         for rows in row_chunks(problem.m, problem.k, 1 << 24):
-            multiply_into(out[rows], round_activations(x[rows], problem.rounding), w, 0, bias)
+            multiply_into(out[rows], seen_activations(x[rows], problem), w, 0, bias)
 
     return launch
 
 
 def build_torch_moe(problem: MoeProblem, target: Target) -> MoeLauncher:
-    round_activations = precision_of(problem).round_activations
-
     def project(x: torch.Tensor, bank: MXFP4Tensor, expert: int, bias: torch.Tensor | None) -> torch.Tensor:
         product = x.new_empty(len(x), bank.shape[1])
         return multiply_into(product, x, bank, expert, None if bias is None else bias[expert])
 
     def launch(operands: MoeOperands, out: torch.Tensor) -> None:
-        x = round_activations(operands.x, problem.rounding)
+        x = seen_activations(operands.x, problem)
         ids = local_expert_ids(operands.topk_ids, operands.expert_map)
         total = torch.zeros_like(x)
         for expert in range(problem.experts):
@@ -76,7 +79,7 @@ def build_torch_moe(problem: MoeProblem, target: Target) -> MoeLauncher:
                 continue
             gate_up = project(x[tokens], operands.gate_up, expert, operands.gate_up_bias)
             hidden = apply_swiglu(gate_up, problem.activation).to(problem.dtype)
-            hidden = round_activations(hidden, problem.rounding)
+            hidden = seen_activations(hidden, problem)
             weight = torch.where(slots, operands.topk_weights.float(), 0).sum(1, keepdim=True)
             result = weight[tokens] * project(hidden, operands.down, expert, operands.down_bias)
             total[tokens] += torch.where(routed[tokens], result, 0)

@@ -51,6 +51,15 @@ def exact_values(data, scales):
     return E2M1.to(data.device)[codes] * factors.repeat_interleave(32, -1)
 
 
+def exact_mxfp8(x):
+    """a8w4 as docs/api.md words it: four significant bits, in steps of at least 2^-6 of a block."""
+    blocks = x.double().unflatten(-1, (-1, 32))
+    largest = blocks.abs().amax(-1, keepdim=True)
+    top = torch.frexp(largest / 1.75).exponent.clamp(-127, 124)
+    step = torch.exp2(torch.maximum(torch.frexp(blocks).exponent - 4, top - 6).double())
+    return torch.where(largest.isfinite(), (blocks / step).round() * step, torch.nan).flatten(-2)
+
+
 def excess_error(y, exact):
     """The worst row's relative L2 error, beyond half a unit in the last place of each output."""
     info = torch.finfo(y.dtype)

@@ -1,10 +1,16 @@
 """The `torch` route, which runs the definition. It is the CPU's default, and every GPU's last resort."""
 
 from fp4gemm.backends.route import Backend, Route
+from fp4gemm.format.rotation import ROTATIONS
 from fp4gemm.problem import ANY_BIAS, ANY_DTYPE_AND_ROUNDING, ANY_MOE_OPERANDS
 from fp4gemm.reference import build_torch_linear, build_torch_moe
 
-_SUPPORTS = {"precision": ("a4w4", "a16w4"), "layout": (str,), **ANY_DTYPE_AND_ROUNDING}
+_SUPPORTS = {
+    "precision": ("a4w4", "a8w4", "a16w4"),
+    "layout": (str,),
+    "rotation": ROTATIONS,
+    **ANY_DTYPE_AND_ROUNDING,
+}
 
 PLAIN_TORCH = Backend(
     routes=tuple(

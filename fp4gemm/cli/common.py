@@ -24,6 +24,7 @@ from fp4gemm.testing.shapes import checked_problem
 
 class Precision(StrEnum):
     a4w4 = "a4w4"
+    a8w4 = "a8w4"
     a16w4 = "a16w4"
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from fp4gemm.format.layouts import LAYOUTS, PREPARED_LAYOUTS, Packed, matrix_count, round_up, row_chunks
+from fp4gemm.format.rotation import check_rotation, rotate_blocks
 from fp4gemm.format.rounding import BLOCK, DEFAULT_ROUNDING, Rounding, decode_blocks, encode_blocks
 from fp4gemm.target import target_of
 
@@ -21,6 +22,7 @@ class MXFP4Tensor:
 
     `data` and `scales` are contiguous uint8 tensors whose shapes and order belong to `layout`.
     A `prepared` weight follows its device: moved or loaded, it takes that device's fastest layout.
+    With a `rotation`, the bytes hold rotated blocks, and `linear` and `moe` rotate x to match.
     """
 
     data: torch.Tensor
@@ -28,10 +30,14 @@ class MXFP4Tensor:
     shape: torch.Size
     layout: str = "plain"
     prepared: bool = False
+    rotation: int | None = None
 
     @classmethod
-    def from_packed(cls, data: torch.Tensor, scales: torch.Tensor) -> "MXFP4Tensor":
+    def from_packed(
+        cls, data: torch.Tensor, scales: torch.Tensor, *, rotation: int | None = None
+    ) -> "MXFP4Tensor":
         """Wraps [..., N, K/2] codes and [..., N, K/32] scales. Only strided or misaligned ones are copied."""
+        check_rotation(rotation)
         data, scales, shape = _checked_bytes(data, scales)
         expected = (*shape[:-1], shape[-1] // BLOCK)
         if scales.shape != expected:
@@ -39,11 +45,14 @@ class MXFP4Tensor:
                 f"scales has shape {list(scales.shape)}; data of shape {list(data.shape)} needs "
                 f"{list(expected)}, one for each 32 values"
             )
-        return cls(data, scales, shape)
+        return cls(data, scales, shape, rotation=rotation)
 
     @classmethod
-    def from_aiter(cls, data: torch.Tensor, scales: torch.Tensor) -> "MXFP4Tensor":
+    def from_aiter(
+        cls, data: torch.Tensor, scales: torch.Tensor, *, rotation: int | None = None
+    ) -> "MXFP4Tensor":
         """Wraps the results of aiter's `shuffle_weight` and `e8m0_shuffle`, with no copy."""
+        check_rotation(rotation)
         data, scales, shape = _checked_bytes(data, scales)
         _check_aiter_shape(shape)
         rows, columns = round_up(shape[:-1].numel(), 32), round_up(shape[-1] // BLOCK, 8)
@@ -52,7 +61,7 @@ class MXFP4Tensor:
                 f"scales has shape {list(scales.shape)}; shuffled scales for data of shape "
                 f"{list(data.shape)} are padded to {columns} columns and at least {rows} rows"
             )
-        return cls(data, scales.flatten(0, -2), shape, "aiter")
+        return cls(data, scales.flatten(0, -2), shape, "aiter", rotation=rotation)
 
     @property
     def device(self) -> torch.device:
@@ -67,7 +76,10 @@ class MXFP4Tensor:
         return LAYOUTS[self.layout].read_rows((self.data, self.scales), self.shape, matrix, rows)
 
     def to_packed(self) -> Packed:
-        """Plain [..., N, K/2] codes and [..., N, K/32] scales. A plain weight returns its own tensors."""
+        """Plain [..., N, K/2] codes and [..., N, K/32] scales. A plain weight returns its own tensors.
+
+        They stay rotated if the weight is, so keep `rotation` with them.
+        """
         if self.layout == "plain":
             return self.data, self.scales
         (n, k), matrices = self.shape[-2:], matrix_count(self.shape)
@@ -89,19 +101,24 @@ class MXFP4Tensor:
             raise ValueError(f"layout is {layout!r}; it must be one of {', '.join(LAYOUTS)}")
         if layout == self.layout:
             return self
-        return MXFP4Tensor(*LAYOUTS[layout].pack(*self.to_packed()), self.shape, layout)
+        return MXFP4Tensor(
+            *LAYOUTS[layout].pack(*self.to_packed()), self.shape, layout, rotation=self.rotation
+        )
 
     def prepare(self) -> "MXFP4Tensor":
         """The same values in this device's fastest layout."""
         return replace(self.with_layout(prepared_layout(target_of(self.device).arch)), prepared=True)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """The values that x is multiplied by. Any rotation is undone."""
         if dtype not in (*QUANTIZABLE_DTYPES, torch.float64):
             raise TypeError(f"dtype is {dtype!r}; it must be torch.bfloat16, float16, float32 or float64")
         values = self.data.new_empty(matrix_count(self.shape), *self.shape[-2:], dtype=dtype)
+        exact = torch.promote_types(dtype, torch.float32)
         for matrix in range(len(values)):
             for rows in row_chunks(*self.shape[-2:]):
-                values[matrix, rows] = decode_blocks(*self.read_rows(matrix, rows), dtype)
+                stored = decode_blocks(*self.read_rows(matrix, rows), exact)
+                values[matrix, rows] = rotate_blocks(stored, self.rotation)
         return values.view(self.shape)
 
     def to(self, device: torch.device | str | int) -> "MXFP4Tensor":
@@ -117,22 +134,29 @@ class MXFP4Tensor:
         return self.clone()
 
     def __repr__(self) -> str:
-        return f"MXFP4Tensor(shape={list(self.shape)}, layout={self.layout!r}, device='{self.device}')"
+        rotation = f", rotation={self.rotation}" if self.rotation else ""
+        return (
+            f"MXFP4Tensor(shape={list(self.shape)}, layout={self.layout!r}{rotation}, device='{self.device}')"
+        )
 
 
-def quantize(weight: torch.Tensor, *, rounding: Rounding = DEFAULT_ROUNDING) -> MXFP4Tensor:
-    """Rounds a [..., N, K] tensor to MXFP4, in blocks of 32 along K."""
+def quantize(
+    weight: torch.Tensor, *, rounding: Rounding = DEFAULT_ROUNDING, rotation: int | None = None
+) -> MXFP4Tensor:
+    """Rounds a [..., N, K] tensor to MXFP4, in blocks of 32 along K. `rotation=32` rotates each first."""
     if not isinstance(weight, torch.Tensor) or weight.dtype not in QUANTIZABLE_DTYPES:
         raise TypeError(f"weight is {describe(weight)}; it must be a bfloat16, float16 or float32 tensor")
     check_rounding(rounding)
+    check_rotation(rotation)
     _check_weight_shape("weight", weight.shape)
     k = weight.shape[-1]
     values = weight.detach().reshape(-1, k)
     data = values.new_empty(len(values), k // 2, dtype=torch.uint8)
     scales = data.new_empty(len(values), k // BLOCK)
     for rows in row_chunks(len(values), k, 1 << 20 if weight.is_cpu else 1 << 26):
-        data[rows], scales[rows] = encode_blocks(values[rows], rounding)
-    return MXFP4Tensor(data.view(*weight.shape[:-1], -1), scales.view(*weight.shape[:-1], -1), weight.shape)
+        data[rows], scales[rows] = encode_blocks(rotate_blocks(values[rows].float(), rotation), rounding)
+    data, scales = (part.view(*weight.shape[:-1], -1) for part in (data, scales))
+    return MXFP4Tensor(data, scales, weight.shape, rotation=rotation)
 
 
 def describe(value: object) -> str:

@@ -11,7 +11,7 @@ from fp4gemm.problem import ACTIVATION_DTYPES
 
 # All that a plan knows of a tensor. Calls with equal signatures are checked and routed once.
 Signature = tuple[torch.Size, torch.dtype, torch.device]
-WeightSignature = tuple[torch.Size, str, torch.device]
+WeightSignature = tuple[torch.Size, str, torch.device, int | None]
 LARGEST_SIZE = 2**31 - 1024  # kernels count rows and columns in 32 bits, tile padding included
 
 
@@ -24,12 +24,12 @@ def signature_of(name: str, tensor: torch.Tensor) -> Signature:
 def weight_signature_of(name: str, weight: MXFP4Tensor) -> WeightSignature:
     if not isinstance(weight, MXFP4Tensor):
         raise TypeError(f"{name} is {describe(weight)}; it must be an MXFP4Tensor, from fp4gemm.quantize")
-    return weight.shape, weight.layout, weight.data.device
+    return weight.shape, weight.layout, weight.data.device, weight.rotation
 
 
 def check_options(precision: object, rounding: object, route: object) -> None:
     if not isinstance(precision, str) or precision not in PRECISIONS:
-        raise ValueError(f"precision is {precision!r}; it must be {' or '.join(map(repr, PRECISIONS))}")
+        raise ValueError(f"precision is {precision!r}; it must be one of {', '.join(map(repr, PRECISIONS))}")
     check_rounding(rounding)
     if route is not None and not isinstance(route, str | Choice):
         raise TypeError(f"route is {describe(route)}; it must be a route's name, a Choice or None")

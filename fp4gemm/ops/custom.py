@@ -1,7 +1,8 @@
 """`linear` and `moe` as custom ops, for torch.compile and autograd.
 
 An op checks and routes when it runs, so one compiled graph serves every M. A schema holds only tensors
-and plain values: a weight travels as its two tensors, shape and layout, and the options as one string.
+and plain values: a weight travels as its two tensors, shape and layout, and its rotation and the options as
+one string.
 """
 
 import functools
@@ -15,12 +16,13 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fp4gemm.backends.route import Choice
+from fp4gemm.format.rotation import rotate_blocks
 from fp4gemm.format.rounding import Rounding
 from fp4gemm.format.tensor import MXFP4Tensor, describe
 from fp4gemm.ops.checks import check_options, checked_dtype, signature_of, weight_signature_of
 from fp4gemm.ops.gradients import input_gradient, moe_gradients
 from fp4gemm.ops.linear import eager_linear
-from fp4gemm.ops.moe import eager_moe, moe_signatures
+from fp4gemm.ops.moe import check_moe, eager_moe, moe_signatures
 from fp4gemm.problem import MoeOperands, SwiGLU
 
 
@@ -38,7 +40,7 @@ def dispatched_linear(
     if bias is not None:
         signature_of("bias", bias)
     _refuse_tangents(x, bias)
-    options = _encode_options(precision, rounding, route)
+    options = _encode_options(precision, rounding, route, w)
     return _deliver(torch.ops.fp4gemm.linear(x, bias, w.data, w.scales, w.shape, w.layout, options), out)
 
 
@@ -60,7 +62,7 @@ def dispatched_moe(
         *(gate_up.data, gate_up.scales, down.data, down.scales),
         *(gate_up.shape, gate_up.layout, down.shape, down.layout),
         *(activation.alpha, activation.limit, activation.up_offset),
-        _encode_options(precision, rounding, route),
+        _encode_options(precision, rounding, route, gate_up, down),
     )
     return _deliver(result, out)
 
@@ -82,7 +84,9 @@ def _deliver(result: Tensor, out: Tensor | None) -> Tensor:
     return out.copy_(result)
 
 
-def _encode_options(precision: str, rounding: Rounding, route: str | Choice | None) -> str:
+def _encode_options(
+    precision: str, rounding: Rounding, route: str | Choice | None, *weights: MXFP4Tensor
+) -> str:
     """A Python literal, built only from what Dynamo can fold into a constant."""
     check_options(precision, rounding, route)
     if isinstance(route, Choice):
@@ -90,7 +94,11 @@ def _encode_options(precision: str, rounding: Rounding, route: str | Choice | No
         encoded_route = f"({route.route!r}, {{{config}}}, {route.form!r})"
     else:
         encoded_route = repr(route)
-    return f"{precision!r}, {rounding.scale!r}, {rounding.ties!r}, {encoded_route}"
+    options = f"{precision!r}, {rounding.scale!r}, {rounding.ties!r}, {encoded_route}"
+    # Only rotated weights add items, so a reader that knows no rotation fails on those programs alone.
+    if any([weight.rotation for weight in weights]):  # noqa: C419  (Dynamo folds a list)
+        options += "".join([f", {weight.rotation and _constant(weight.rotation)}" for weight in weights])
+    return options
 
 
 def _constant(value: int | str) -> int | str:
@@ -99,10 +107,12 @@ def _constant(value: int | str) -> int | str:
 
 
 @functools.lru_cache(1024)
-def _decode_options(options: str) -> dict[str, Any]:
-    precision, scale, ties, route = literal_eval(options)
+def _decode_options(options: str) -> tuple[dict[str, Any], list[int | None]]:
+    """The call's keywords, and each weight's rotation."""
+    precision, scale, ties, route, *rotations = literal_eval(options)
     route = Choice(*route) if isinstance(route, tuple) else route
-    return {"precision": precision, "rounding": Rounding(scale=scale, ties=ties), "route": route}
+    keywords = {"precision": precision, "rounding": Rounding(scale=scale, ties=ties), "route": route}
+    return keywords, rotations or [None, None]
 
 
 def _linear(
@@ -114,32 +124,39 @@ def _linear(
     layout: str,
     options: str,
 ) -> Tensor:
-    w = MXFP4Tensor(data, scales, torch.Size(shape), layout)
-    return eager_linear(x, w, bias, **_decode_options(options))
+    keywords, rotations = _decode_options(options)
+    w = MXFP4Tensor(data, scales, torch.Size(shape), layout, rotation=rotations[0])
+    return eager_linear(x, w, bias, **keywords)
 
 
 def _fake_linear(x: Tensor, bias: Any, data: Any, scales: Any, shape: Sequence[int], *options: str) -> Tensor:
     return x.new_empty(*x.shape[:-1], shape[0])
 
 
-def _linear_backward(grad: Tensor, data: Tensor, scales: Tensor, shape: Sequence[int], layout: str) -> Tensor:
-    w = MXFP4Tensor(data, scales, torch.Size(shape), layout)
-    return input_gradient(grad.reshape(-1, shape[0]), w).view(*grad.shape[:-1], shape[1])
+def _linear_backward(
+    grad: Tensor, data: Tensor, scales: Tensor, shape: Sequence[int], layout: str, options: str
+) -> Tensor:
+    w, rotation = MXFP4Tensor(data, scales, torch.Size(shape), layout), _decode_options(options)[1][0]
+    return rotate_blocks(input_gradient(grad.reshape(-1, shape[0]), w), rotation).view(
+        *grad.shape[:-1], shape[1]
+    )
 
 
-def _fake_linear_backward(grad: Tensor, data: Any, scales: Any, shape: Sequence[int], layout: str) -> Tensor:
+def _fake_linear_backward(
+    grad: Tensor, data: Any, scales: Any, shape: Sequence[int], *options: str
+) -> Tensor:
     return grad.new_empty(*grad.shape[:-1], shape[1], dtype=torch.float32)
 
 
 def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[2:4])
-    ctx.shape, ctx.layout = inputs[4:6]
+    ctx.settings = inputs[4:]
 
 
 def _differentiate_linear(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     by_x = by_bias = None
     if ctx.needs_input_grad[0]:
-        by_x = torch.ops.fp4gemm.linear_backward(grad, *ctx.saved_tensors, ctx.shape, ctx.layout)
+        by_x = torch.ops.fp4gemm.linear_backward(grad, *ctx.saved_tensors, *ctx.settings)
     if ctx.needs_input_grad[1]:
         by_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32)
     return by_x, by_bias, *[None] * 5
@@ -158,10 +175,13 @@ def _decode_moe(arguments: tuple[Any, ...]) -> tuple[MoeOperands, SwiGLU, dict[s
     x, topk_weights, gate_up_bias, down_bias, topk_ids, expert_map = arguments[:6]
     gate_up_data, gate_up_scales, down_data, down_scales = arguments[6:10]
     gate_up_shape, gate_up_layout, down_shape, down_layout, alpha, limit, up_offset, options = arguments[10:]
-    gate_up = MXFP4Tensor(gate_up_data, gate_up_scales, torch.Size(gate_up_shape), gate_up_layout)
-    down = MXFP4Tensor(down_data, down_scales, torch.Size(down_shape), down_layout)
+    keywords, rotations = _decode_options(options)
+    gate_up = MXFP4Tensor(
+        gate_up_data, gate_up_scales, torch.Size(gate_up_shape), gate_up_layout, rotation=rotations[0]
+    )
+    down = MXFP4Tensor(down_data, down_scales, torch.Size(down_shape), down_layout, rotation=rotations[1])
     operands = MoeOperands(x, gate_up, down, topk_weights, topk_ids, gate_up_bias, down_bias, expert_map)
-    return operands, SwiGLU(alpha=alpha, limit=limit, up_offset=up_offset), _decode_options(options)
+    return operands, SwiGLU(alpha=alpha, limit=limit, up_offset=up_offset), keywords
 
 
 def _moe(*arguments: Any) -> Tensor:
@@ -175,7 +195,8 @@ def _fake_moe(x: Tensor, *others: Any) -> Tensor:
 
 def _moe_backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     operands, activation, options = _decode_moe(arguments)
-    return moe_gradients(grad, operands, options["precision"], options["rounding"], activation)
+    problem = check_moe(moe_signatures(operands), options["precision"], options["rounding"], activation)
+    return moe_gradients(grad, operands, problem)
 
 
 def _fake_moe_backward(grad: Tensor, x: Tensor, topk_weights: Tensor, *others: Any) -> tuple[Tensor, ...]:

@@ -3,15 +3,15 @@
 import torch
 
 from fp4gemm.format.layouts import row_chunks
-from fp4gemm.format.rounding import Rounding, decode_blocks
+from fp4gemm.format.rotation import rotate_blocks
+from fp4gemm.format.rounding import decode_blocks
 from fp4gemm.format.tensor import MXFP4Tensor
-from fp4gemm.precision import PRECISIONS
-from fp4gemm.problem import MoeOperands, SwiGLU
-from fp4gemm.reference import apply_swiglu, local_expert_ids, multiply_into
+from fp4gemm.problem import MoeOperands, MoeProblem, SwiGLU
+from fp4gemm.reference import apply_swiglu, local_expert_ids, multiply_into, seen_activations
 
 
 def input_gradient(grad: torch.Tensor, w: MXFP4Tensor, matrix: int = 0) -> torch.Tensor:
-    """`grad @ w[matrix]` in fp32, dequantising a few rows of w at a time."""
+    """`grad @ w[matrix]` in fp32, dequantising a few rows of w at a time. It stays rotated if w is."""
     total = grad.new_zeros(len(grad), w.shape[-1], dtype=torch.float32)
     for rows in row_chunks(w.shape[-2], w.shape[-1], 1 << 24):
         total.addmm_(grad[:, rows].float(), decode_blocks(*w.read_rows(matrix, rows), torch.float32))
@@ -28,13 +28,13 @@ def swiglu_gradient(grad: torch.Tensor, gate_up: torch.Tensor, activation: SwiGL
 
 
 def moe_gradients(
-    grad: torch.Tensor, operands: MoeOperands, precision: str, rounding: Rounding, activation: SwiGLU
+    grad: torch.Tensor, operands: MoeOperands, problem: MoeProblem
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """The fp32 gradients of x, topk_weights, gate_up_bias and down_bias. The intermediate is recomputed."""
     x, gate_up, down, topk_weights, topk_ids, gate_up_bias, down_bias, expert_map = operands
     grad = grad.reshape(-1, x.shape[-1]).float()
-    round_activations = PRECISIONS[precision].round_activations
-    seen = round_activations(x.reshape(grad.shape), rounding)
+    activation, rotation = problem.activation, problem.rotation
+    seen = seen_activations(x.reshape(grad.shape), problem)
     ids = local_expert_ids(topk_ids, expert_map).reshape(-1, topk_ids.shape[-1])
     weights = topk_weights.reshape(ids.shape).float()
     by_x, by_weights = grad.new_zeros(grad.shape), grad.new_zeros(ids.shape)
@@ -46,13 +46,18 @@ def moe_gradients(
         projected = grad.new_empty(len(tokens), gate_up.shape[1])
         bias = None if gate_up_bias is None else gate_up_bias[expert]
         multiply_into(projected, seen[tokens], gate_up, expert, bias)
-        hidden = round_activations(apply_swiglu(projected, activation).to(x.dtype), rounding)
+        hidden = seen_activations(apply_swiglu(projected, activation).to(x.dtype), problem)
 
         by_hidden = input_gradient(incoming, down, expert)
         by_weights[tokens, slots] = (by_hidden * hidden).sum(1)
         if down_bias is not None:
             by_weights[tokens, slots] += (incoming * down_bias[expert]).sum(1)
-        by_projected = swiglu_gradient(weight * by_hidden, projected, activation)
+        by_projected = swiglu_gradient(weight * rotate_blocks(by_hidden, rotation), projected, activation)
         by_x.index_add_(0, tokens, input_gradient(by_projected, gate_up, expert))
         by_gate_up_bias[expert], by_down_bias[expert] = by_projected.sum(0), (weight * incoming).sum(0)
-    return by_x.view(x.shape), by_weights.view(topk_weights.shape), by_gate_up_bias, by_down_bias
+    return (
+        rotate_blocks(by_x, rotation).view(x.shape),
+        by_weights.view(topk_weights.shape),
+        by_gate_up_bias,
+        by_down_bias,
+    )

@@ -33,7 +33,7 @@ def check_linear(
     if len(w[0]) != 2:
         raise ValueError(f"w has shape {list(w[0])}; linear needs one matrix, [N, K]")
     m, (n, k) = check_activations(x, "w", w), w[0]
-    return LinearProblem(m, n, k, precision, x[1], w[1], rounding, checked_bias("bias", bias, (n,), x))
+    return LinearProblem(m, n, k, precision, x[1], w[1], rounding, checked_bias("bias", bias, (n,), x), w[3])
 
 
 @functools.lru_cache(PLANS_KEPT)

@@ -80,6 +80,8 @@ def check_moe(
         raise ValueError(
             f"gate_up's layout is {gate_up[1]!r} and down's {down[1]!r}; prepare both or neither"
         )
+    if gate_up[3] != down[3]:
+        raise ValueError(f"gate_up's rotation is {gate_up[3]} and down's {down[3]}; rotate both or neither")
     if len(ids[0]) != len(x[0]) or not 1 <= ids[0][-1] <= MOST_EXPERTS:
         raise ValueError(
             f"topk_ids has shape {list(ids[0])}; it must be {[*x[0][:-1], 'top_k']}, "
@@ -104,6 +106,7 @@ def check_moe(
         checked_bias("gate_up_bias", gate_up_bias, (experts, 2 * inter), x),
         checked_bias("down_bias", down_bias, (experts, hidden), x),
         expert_map and checked_dtype("expert_map", expert_map, expert_map[0], _ID_DTYPES, device),
+        down[3],
     )
 
 

@@ -29,13 +29,13 @@ def linear(
     """`x @ w.T + bias`, accumulated in fp32 and returned as [..., N] in x's dtype.
 
     It compiles whole under `torch.compile` and captures into CUDA graphs. Gradients reach `x` and `bias`;
-    in "a4w4" they pass straight through the rounding of `x`.
+    they pass straight through any rounding of `x`.
 
     Args:
         x: [..., K] activations in bfloat16 or float16, with any strides.
         w: an [N, K] weight. `w.prepare()` gives the layout that is fastest on its device.
         bias: [N], in x's dtype or float32.
-        precision: "a4w4" rounds `x` to MXFP4 first; "a16w4" multiplies it as it is.
+        precision: "a4w4" rounds `x` to MXFP4 first, and "a8w4" to MXFP8; "a16w4" multiplies it as it is.
         rounding: how "a4w4" rounds `x`.
         route: a route's name or a `Choice`, in place of the router's pick.
         out: where to write the result, in place of a new tensor.
@@ -69,10 +69,11 @@ def moe(
     Args:
         x: [..., H] activations in bfloat16 or float16.
         gate_up: an [E, 2 * I, H] bank, each expert's gate rows before its up rows.
-        down: an [E, H, I] bank in the same layout.
+        down: an [E, H, I] bank with the same layout and rotation.
         topk_weights: [..., top_k] in float32, bfloat16 or float16.
         topk_ids: [..., top_k] in int32 or int64. Ids outside [0, E) add nothing; repeated ids add up.
-        precision: "a4w4" rounds `x` and the intermediate to MXFP4; "a16w4" keeps both in x's dtype.
+        precision: "a4w4" rounds `x` and the intermediate to MXFP4, and "a8w4" to MXFP8; "a16w4" keeps
+            both in x's dtype.
         rounding: how "a4w4" rounds them.
         activation: the SwiGLU's parameters.
         gate_up_bias: [E, 2 * I], in x's dtype or float32.

@@ -12,8 +12,8 @@ from fp4gemm.backends.route import Choice
 from fp4gemm.format.layouts import row_chunks
 from fp4gemm.format.rounding import BLOCK, decode_blocks
 from fp4gemm.format.tensor import MXFP4Tensor, quantize
-from fp4gemm.problem import MoeProblem, Problem, precision_of
-from fp4gemm.reference import apply_swiglu
+from fp4gemm.problem import MoeProblem, Problem
+from fp4gemm.reference import apply_swiglu, seen_activations
 
 
 class Errors(NamedTuple):
@@ -96,7 +96,7 @@ class Case:
 
 
 def case_for(problem: Problem, device: str, load: str = "even") -> Case:
-    """The last case is kept, and serves both precisions."""
+    """The last case is kept, and serves every precision."""
     return _kept_case(replace(problem, precision="a4w4"), device, load)
 
 
@@ -122,7 +122,7 @@ def bytes_needed(problem: Problem) -> int:
 
 
 def _exact_product(problem: Problem, x: torch.Tensor, w: MXFP4Tensor, matrix: int = 0) -> torch.Tensor:
-    x = precision_of(problem).round_activations(x, problem.rounding)
+    x = seen_activations(x, problem)
     x, product = x.double(), x.new_empty(len(x), w.shape[-2], dtype=torch.float32)
     for rows in row_chunks(w.shape[-2], w.shape[-1], 1 << 20 if x.is_cpu else 1 << 25):
         product[:, rows] = x @ decode_blocks(*w.read_rows(matrix, rows), torch.float64).T
@@ -173,7 +173,10 @@ def _weights(problem: Problem, device: str) -> tuple[tuple[MXFP4Tensor, ...], tu
         plain = tuple(_random_weight(shape, shape[-1] ** -0.5, random) for shape in shapes)
     else:
         plain = (_random_weight((n, k), 1.0, random),)
-    return plain, tuple(weight.with_layout(problem.layout) for weight in plain)
+    # Rotated normal values are normal values, so the same bytes will do.
+    return plain, tuple(
+        replace(weight, rotation=problem.rotation).with_layout(problem.layout) for weight in plain
+    )
 
 
 def _random_weight(shape: tuple[int, ...], deviation: float, random: torch.Generator) -> MXFP4Tensor:

@@ -1,13 +1,15 @@
 """Inputs for the contract, and their results in float64."""
 
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 import fp4gemm
 from fp4gemm import MXFP4Tensor, Rounding, SwiGLU
-from tests.support import exact_values, excess_error
+from fp4gemm.format.rotation import rotate_blocks
+from tests.support import exact_mxfp8, exact_values, excess_error
 
 # Kernels are built for each shape, so tests share these wherever the shape is not their subject.
 M, N, K = 7, 64, 512
@@ -53,16 +55,15 @@ def spread(count, span):
     return torch.linspace(-span / 2, span / 2, count).round().long()[torch.randperm(count)]
 
 
-def seen_values(x, precision="a4w4", rounding=EVEN):
-    return (
-        x.double()
-        if precision == "a16w4"
-        else exact_values(*fp4gemm.quantize(x, rounding=rounding).to_packed())
-    )
+def seen_values(x, precision="a4w4", rounding=EVEN, rotation=None):
+    x = rotate_blocks(x, rotation)
+    if precision == "a4w4":
+        return exact_values(*fp4gemm.quantize(x, rounding=rounding).to_packed())
+    return exact_mxfp8(x) if precision == "a8w4" else x.double()
 
 
 def exact_linear(x, w, bias=None, *, precision="a4w4", rounding=EVEN):
-    product = seen_values(x, precision, rounding) @ exact_values(*w.to_packed()).T
+    product = seen_values(x, precision, rounding, w.rotation) @ exact_values(*w.to_packed()).T
     return product if bias is None else product + bias.double()
 
 
@@ -93,6 +94,10 @@ class Layer(NamedTuple):
         return self._replace(
             x=self.x[rows], topk_weights=self.topk_weights[rows], topk_ids=self.topk_ids[rows]
         )
+
+    def rotated(self):
+        """The same bytes, taken to be rotated."""
+        return self._replace(gate_up=replace(self.gate_up, rotation=32), down=replace(self.down, rotation=32))
 
     def on(self, route):
         return Layer(*map(route.put, self))
@@ -138,7 +143,7 @@ def exact_moe(
     """`nudge` multiplies the intermediate before it is rounded."""
 
     def project(x, bank, bias, expert):
-        matrix = MXFP4Tensor.from_packed(*(part[expert] for part in bank.to_packed()))
+        matrix = MXFP4Tensor.from_packed(*(part[expert] for part in bank.to_packed()), rotation=bank.rotation)
         bias = None if bias is None else bias[expert]
         return exact_linear(x, matrix, bias, precision=precision, rounding=rounding)
 
@@ -160,5 +165,12 @@ def exact_moe(
 def check_moe(route, layer, **options):
     y = route.moe(*layer, **options)
     assert y.dtype == layer.x.dtype
-    assert_accurate(y, exact_moe(layer, **options))
+    exact = exact_moe(layer, **options)
+    if options.get("precision") == "a8w4":
+        # With a rounding boundary every 9%, fp32's last bit in SwiGLU now and then decides a code.
+        for nudge in 1 - 2**-22, 1 + 2**-22:
+            other = exact_moe(layer, **options, nudge=nudge)
+            nearer = (y - other).norm(dim=1) < (y - exact).norm(dim=1)
+            exact[nearer] = other[nearer]
+    assert_accurate(y, exact)
     return y

@@ -10,6 +10,8 @@ import fp4gemm
 from fp4gemm import Choice, MXFP4Tensor
 from fp4gemm.backends.gfx950.aiter.bridge import why_aiter_is_missing
 from fp4gemm.backends.registry import NATIVE_BACKENDS
+from fp4gemm.precision import PRECISIONS
+from fp4gemm.routing.router import routes_for
 from fp4gemm.target import target_of
 
 GPU_ARCH = target_of(torch.device("cuda")).arch if torch.cuda.is_available() else None
@@ -46,8 +48,13 @@ class Runner:
         return Choice(self.name, {"down_turns": 0, "down_slabs": 2} if self.down_rows else {}, self.form)
 
     def uses_fp8(self, precision):
-        on_hopper = (self.arch, self.form, precision) == ("sm_90", "native", "a4w4")
+        on_hopper = (self.arch, self.form) == ("sm_90", "native") and precision != "a16w4"
         return on_hopper and self.name in ("split_k", "two_pass", "two_stage")
+
+    def supports(self, op, field, value):
+        routes = routes_for(op, self.arch or "sm_90")
+        route = next(route for route in routes if (route.name, route.form) == (self.name, self.form))
+        return value in route.supports.get(field, ())
 
     def fit(self, n, k):
         """The nearest N and K that the route takes. tests/aiter asserts that hip_asm declines the rest."""
@@ -98,11 +105,17 @@ RUNNERS = {
 }
 if GPU_ARCH in (None, "sm_90"):
     RUNNERS["moe"].append(Runner("gpu", "two_stage", down_rows=True))
-PRECISIONS = ("a4w4", "a16w4")
 
 
 def on_routes(
-    op, *, places=("cpu", "sim", "gpu"), only=None, without=(), both_layouts=False, precisions=False
+    op,
+    *,
+    places=("cpu", "sim", "gpu"),
+    only=None,
+    without=(),
+    both_layouts=False,
+    precisions=False,
+    rotated=False,
 ):
     """Runs a test on each route, and with `precisions` in each precision that the route takes.
 
@@ -113,12 +126,13 @@ def on_routes(
         for runner in RUNNERS[op]
         if runner.place in places
         and runner.name not in without
+        and (not rotated or runner.supports(op, "rotation", 32))
         and only in (None, runner.name)
         and (both_layouts or runner.layout != "aiter")
     ]
     cases = [(runner,) for runner in runners]
     if precisions:
-        cases = [(r, p) for r in runners for p in PRECISIONS if (r.name, p) != ("hip_asm", "a16w4")]
+        cases = [(r, p) for r in runners for p in PRECISIONS if r.supports(op, "precision", p)]
     return pytest.mark.parametrize(
         ("route", "precision")[: 1 + precisions],
         [pytest.param(*case, id="-".join(map(str, case)), marks=MARKS[case[0].place]) for case in cases],

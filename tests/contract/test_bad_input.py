@@ -15,7 +15,7 @@ def empty(*shape, dtype=torch.bfloat16):
 
 SHARED_FAULTS = [
     ({"x": [1.0]}, TypeError, "x is of type list"),
-    ({"precision": "a8w4"}, ValueError, "precision is 'a8w4'.*a16w4"),
+    ({"precision": "a6w4"}, ValueError, "precision is 'a6w4'.*a16w4"),
     ({"rounding": "even"}, TypeError, "rounding is 'even'"),
     ({"route": 3}, TypeError, "route is 3"),
     ({"route": "fastest"}, ValueError, "route is 'fastest'.*torch"),

@@ -101,8 +101,8 @@ def test_files_of_format_1_open():
 
 
 def test_a_newer_format_asks_for_an_upgrade():
-    with pytest.raises(ValueError, match=r"format 2.*upgrade"):
-        restore_tensor(2, random_bytes(1, 16), random_bytes(1, 1), "plain")
+    with pytest.raises(ValueError, match=r"format 3.*upgrade"):
+        restore_tensor(3, random_bytes(1, 16), random_bytes(1, 1), "plain")
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ CLEAN = f"# Café.\nversion: 1\ngfx950:\n  linear:\n    - {{{TUNED}}}\n"
         ("m: 1, n: 256, k: 2880, route: hip_asm", "unreachable, as route hip_asm declines it: K is 2880"),
         (f"{SHAPE}, route: hip_asm, precision: a16w4", "unreachable"),
         (f"{SHAPE}, route: hip_asm, layout: plain", "unreachable"),
-        (f"{GOOD}, precision: a8w4", "unknown precision 'a8w4'"),
+        (f"{GOOD}, precision: a6w4", "unknown precision 'a6w4'"),
         (f"{GOOD}, source: guessed", "unknown source 'guessed'"),
         (f"{GOOD}, source: measured, us: fast", "us is 'fast'"),
         (f"{GOOD}, config: [16]", "config must be made of 'key: value' pairs"),
