@@ -4,18 +4,21 @@ import importlib
 from types import ModuleType
 
 import fp4gemm.format.pickling  # noqa: F401  (lets torch.load open an MXFP4Tensor)
+from fp4gemm.activation import GeGLU, ReLU2, SwiGLU
 from fp4gemm.backends.route import Choice
 from fp4gemm.format.rounding import Rounding
 from fp4gemm.format.tensor import MXFP4Tensor, quantize
 from fp4gemm.ops.public import linear, moe
 from fp4gemm.ops.resolving import reload_routes, resolve
-from fp4gemm.problem import LinearProblem, MoeProblem, SwiGLU
+from fp4gemm.problem import LinearProblem, MoeProblem
 
 __all__ = [
     "Choice",
+    "GeGLU",
     "LinearProblem",
     "MXFP4Tensor",
     "MoeProblem",
+    "ReLU2",
     "Rounding",
     "SwiGLU",
     "linear",

@@ -6,37 +6,15 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+# Files saved by the first release name SwiGLU as a member of this module.
+from fp4gemm.activation import PLAIN_SWIGLU, Activation, SwiGLU
 from fp4gemm.format.rounding import DEFAULT_ROUNDING, Rounding
 from fp4gemm.format.tensor import MXFP4Tensor
 from fp4gemm.precision import PRECISIONS, Precision
 
-_FP32 = torch.finfo(torch.float32)
 ACTIVATION_DTYPES = (torch.bfloat16, torch.float16)
 CHUNK_TOKENS = 8192
 CHUNK_SLOTS = 81920  # tokens x top_k
-
-
-@dataclass(frozen=True, kw_only=True)
-class SwiGLU:
-    """`g * sigmoid(alpha * g) * (u + up_offset)`, with `g = min(gate, limit)`, `u = clamp(up, ±limit)`."""
-
-    alpha: float = 1.0
-    limit: float | None = None
-    up_offset: float = 0.0
-
-    def __post_init__(self) -> None:
-        for name in ("alpha", "up_offset") if self.limit is None else ("alpha", "up_offset", "limit"):
-            value = getattr(self, name)
-            if isinstance(value, bool) or not isinstance(value, int | float):
-                raise TypeError(f"SwiGLU's {name} is {value!r}; it must be a number")
-            if value != 0 and not _FP32.tiny <= abs(value) <= _FP32.max:
-                raise ValueError(f"SwiGLU's {name} is {value}; it must be finite, and within float32's range")
-            object.__setattr__(self, name, float(value))
-        if self.limit is not None and self.limit <= 0:
-            raise ValueError(f"SwiGLU's limit is {self.limit}; it must be positive, or None for no limit")
-
-
-PLAIN_SWIGLU = SwiGLU()
 
 
 @dataclass(frozen=True)
@@ -72,7 +50,7 @@ class MoeProblem:
     dtype: torch.dtype = torch.bfloat16
     layout: str = "plain"
     rounding: Rounding = DEFAULT_ROUNDING
-    activation: SwiGLU = PLAIN_SWIGLU
+    activation: Activation = PLAIN_SWIGLU
     topk_weights: torch.dtype = torch.float32
     topk_ids: torch.dtype = torch.int32
     gate_up_bias: torch.dtype | None = None

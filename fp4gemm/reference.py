@@ -2,6 +2,7 @@
 
 import torch
 
+from fp4gemm.activation import GELU_CUBIC, GELU_LINEAR, Activation, GeGLU, ReLU2
 from fp4gemm.format.layouts import row_chunks
 from fp4gemm.format.rotation import rotate_blocks
 from fp4gemm.format.rounding import decode_blocks
@@ -14,7 +15,6 @@ from fp4gemm.problem import (
     MoeOperands,
     MoeProblem,
     Problem,
-    SwiGLU,
     precision_of,
 )
 from fp4gemm.target import Target
@@ -36,8 +36,12 @@ def multiply_into(
     return out
 
 
-def apply_swiglu(gate_up: torch.Tensor, activation: SwiGLU) -> torch.Tensor:
+def apply_activation(gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
+    if isinstance(activation, ReLU2):
+        return gate_up.relu().square()
     gate, up = gate_up.chunk(2, -1)
+    if isinstance(activation, GeGLU):
+        return gate * (1 / (1 + torch.exp(-gate * (GELU_LINEAR + GELU_CUBIC * gate * gate)))) * up
     if activation.limit is not None:
         gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
     # Spelled as aiter's kernels spell it: another spelling can flip a rounding of the intermediate.
@@ -78,7 +82,7 @@ def build_torch_moe(problem: MoeProblem, target: Target) -> MoeLauncher:
             if x.is_cpu and not routed.any():
                 continue
             gate_up = project(x[tokens], operands.gate_up, expert, operands.gate_up_bias)
-            hidden = apply_swiglu(gate_up, problem.activation).to(problem.dtype)
+            hidden = apply_activation(gate_up, problem.activation).to(problem.dtype)
             hidden = seen_activations(hidden, problem)
             weight = torch.where(slots, operands.topk_weights.float(), 0).sum(1, keepdim=True)
             result = weight[tokens] * project(hidden, operands.down, expert, operands.down_bias)

@@ -15,7 +15,7 @@ from fp4gemm.precision import PRECISIONS, Precision
 PACKAGE = Path(fp4gemm.__file__).parent
 # A part imports only itself and the parts on earlier lines.
 LAYERS = [
-    {"files", "target", "sim"},
+    {"files", "target", "activation", "sim"},
     {"format"},
     {"precision"},
     {"problem"},

@@ -1,5 +1,6 @@
 """The `torch` route, which runs the definition. It is the CPU's default, and every GPU's last resort."""
 
+from fp4gemm.activation import GeGLU, ReLU2, SwiGLU
 from fp4gemm.backends.route import Backend, Route
 from fp4gemm.format.rotation import ROTATIONS
 from fp4gemm.problem import ANY_BIAS, ANY_DTYPE_AND_ROUNDING, ANY_MOE_OPERANDS
@@ -17,7 +18,7 @@ PLAIN_TORCH = Backend(
         Route(op=op, name="torch", build=build, supports=_SUPPORTS | operands, precompile=lambda *_: None)
         for op, build, operands in (
             ("linear", build_torch_linear, ANY_BIAS),
-            ("moe", build_torch_moe, ANY_MOE_OPERANDS),
+            ("moe", build_torch_moe, {**ANY_MOE_OPERANDS, "activation": (SwiGLU, GeGLU, ReLU2)}),
         )
     ),
     rules=dict.fromkeys(("linear", "moe"), lambda problem, target: ("torch",)),

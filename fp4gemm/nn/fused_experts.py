@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fp4gemm.problem import SwiGLU
-from fp4gemm.reference import apply_swiglu
+from fp4gemm.reference import apply_activation
 
 _PARAMETERS = {"gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"}
 
@@ -38,7 +38,7 @@ def activation_of(experts: Any) -> SwiGLU | None:
         candidate = SwiGLU(
             alpha=alpha, limit=limit if limit and limit < torch.inf else None, up_offset=up_offset
         )
-        if torch.allclose(apply_swiglu(probe, candidate), expected, rtol=1e-4, atol=1e-6):
+        if torch.allclose(apply_activation(probe, candidate), expected, rtol=1e-4, atol=1e-6):
             return candidate
     return None
 

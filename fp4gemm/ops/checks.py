@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from fp4gemm.activation import Activation
 from fp4gemm.backends.route import Choice
 from fp4gemm.format.tensor import MXFP4Tensor, check_rounding, describe
 from fp4gemm.precision import PRECISIONS
@@ -35,7 +36,12 @@ def check_options(precision: object, rounding: object, route: object) -> None:
         raise TypeError(f"route is {describe(route)}; it must be a route's name, a Choice or None")
 
 
-def check_activations(x: Signature, name: str, weight: WeightSignature) -> int:
+def check_activation(activation: object) -> None:
+    if not isinstance(activation, Activation):
+        raise TypeError(f"activation is {describe(activation)}; it must be an fp4gemm.SwiGLU, GeGLU or ReLU2")
+
+
+def check_x(x: Signature, name: str, weight: WeightSignature) -> int:
     """Checks x against the weight that it meets first, and returns its number of rows."""
     shape, dtype, device = x
     if dtype not in ACTIVATION_DTYPES:

@@ -9,21 +9,28 @@ import functools
 import operator
 from ast import literal_eval
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from fp4gemm.activation import PLAIN_SWIGLU, Activation, GeGLU, ReLU2, SwiGLU
 from fp4gemm.backends.route import Choice
 from fp4gemm.format.rotation import rotate_blocks
 from fp4gemm.format.rounding import Rounding
-from fp4gemm.format.tensor import MXFP4Tensor, describe
-from fp4gemm.ops.checks import check_options, checked_dtype, signature_of, weight_signature_of
+from fp4gemm.format.tensor import MXFP4Tensor
+from fp4gemm.ops.checks import (
+    check_activation,
+    check_options,
+    checked_dtype,
+    signature_of,
+    weight_signature_of,
+)
 from fp4gemm.ops.gradients import input_gradient, moe_gradients
 from fp4gemm.ops.linear import eager_linear
 from fp4gemm.ops.moe import check_moe, eager_moe, moe_signatures
-from fp4gemm.problem import MoeOperands, SwiGLU
+from fp4gemm.problem import MoeOperands
 
 
 def dispatched_linear(
@@ -40,7 +47,7 @@ def dispatched_linear(
     if bias is not None:
         signature_of("bias", bias)
     _refuse_tangents(x, bias)
-    options = _encode_options(precision, rounding, route, w)
+    options = _encode_options(precision, rounding, route, (w,))
     return _deliver(torch.ops.fp4gemm.linear(x, bias, w.data, w.scales, w.shape, w.layout, options), out)
 
 
@@ -48,21 +55,21 @@ def dispatched_moe(
     operands: MoeOperands,
     precision: str,
     rounding: Rounding,
-    activation: SwiGLU,
+    activation: Activation,
     route: str | Choice | None,
     out: Tensor | None,
 ) -> Tensor:
     moe_signatures(operands)
-    if not isinstance(activation, SwiGLU):
-        raise TypeError(f"activation is {describe(activation)}; it must be an fp4gemm.SwiGLU")
+    check_activation(activation)
+    swiglu = activation if isinstance(activation, SwiGLU) else PLAIN_SWIGLU
     x, gate_up, down, topk_weights, topk_ids, gate_up_bias, down_bias, expert_map = operands
     _refuse_tangents(x, topk_weights, gate_up_bias, down_bias)
     result = torch.ops.fp4gemm.moe(
         *(x, topk_weights, gate_up_bias, down_bias, topk_ids, expert_map),
         *(gate_up.data, gate_up.scales, down.data, down.scales),
         *(gate_up.shape, gate_up.layout, down.shape, down.layout),
-        *(activation.alpha, activation.limit, activation.up_offset),
-        _encode_options(precision, rounding, route, gate_up, down),
+        *(swiglu.alpha, swiglu.limit, swiglu.up_offset),
+        _encode_options(precision, rounding, route, (gate_up, down), activation),
     )
     return _deliver(result, out)
 
@@ -85,7 +92,11 @@ def _deliver(result: Tensor, out: Tensor | None) -> Tensor:
 
 
 def _encode_options(
-    precision: str, rounding: Rounding, route: str | Choice | None, *weights: MXFP4Tensor
+    precision: str,
+    rounding: Rounding,
+    route: str | Choice | None,
+    weights: Sequence[MXFP4Tensor],
+    activation: Activation = PLAIN_SWIGLU,
 ) -> str:
     """A Python literal, built only from what Dynamo can fold into a constant."""
     check_options(precision, rounding, route)
@@ -95,9 +106,10 @@ def _encode_options(
     else:
         encoded_route = repr(route)
     options = f"{precision!r}, {rounding.scale!r}, {rounding.ties!r}, {encoded_route}"
-    # Only rotated weights add items, so a reader that knows no rotation fails on those programs alone.
-    if any([weight.rotation for weight in weights]):  # noqa: C419  (Dynamo folds a list)
-        options += "".join([f", {weight.rotation and _constant(weight.rotation)}" for weight in weights])
+    # These are left out where they can be, so that the first release fails only on programs that need them.
+    rotations = [weight.rotation and _constant(weight.rotation) for weight in weights]
+    if any(rotations) or not isinstance(activation, SwiGLU):
+        options += f", {rotations!r}, {type(activation).__name__!r}"
     return options
 
 
@@ -106,13 +118,19 @@ def _constant(value: int | str) -> int | str:
     return value if isinstance(value, bool | str) else operator.index(value)
 
 
+class _Options(NamedTuple):
+    keywords: dict[str, Any]
+    rotations: Sequence[int | None] = (None, None)
+    activation: str = "SwiGLU"
+
+
 @functools.lru_cache(1024)
-def _decode_options(options: str) -> tuple[dict[str, Any], list[int | None]]:
-    """The call's keywords, and each weight's rotation."""
-    precision, scale, ties, route, *rotations = literal_eval(options)
+def _decode_options(options: str) -> _Options:
+    precision, scale, ties, route, *later = literal_eval(options)
     route = Choice(*route) if isinstance(route, tuple) else route
-    keywords = {"precision": precision, "rounding": Rounding(scale=scale, ties=ties), "route": route}
-    return keywords, rotations or [None, None]
+    return _Options(
+        {"precision": precision, "rounding": Rounding(scale=scale, ties=ties), "route": route}, *later
+    )
 
 
 def _linear(
@@ -124,7 +142,7 @@ def _linear(
     layout: str,
     options: str,
 ) -> Tensor:
-    keywords, rotations = _decode_options(options)
+    keywords, rotations, _ = _decode_options(options)
     w = MXFP4Tensor(data, scales, torch.Size(shape), layout, rotation=rotations[0])
     return eager_linear(x, w, bias, **keywords)
 
@@ -136,7 +154,7 @@ def _fake_linear(x: Tensor, bias: Any, data: Any, scales: Any, shape: Sequence[i
 def _linear_backward(
     grad: Tensor, data: Tensor, scales: Tensor, shape: Sequence[int], layout: str, options: str
 ) -> Tensor:
-    w, rotation = MXFP4Tensor(data, scales, torch.Size(shape), layout), _decode_options(options)[1][0]
+    w, rotation = MXFP4Tensor(data, scales, torch.Size(shape), layout), _decode_options(options).rotations[0]
     return rotate_blocks(input_gradient(grad.reshape(-1, shape[0]), w), rotation).view(
         *grad.shape[:-1], shape[1]
     )
@@ -171,17 +189,19 @@ _MOE_ARGUMENTS = (
 )
 
 
-def _decode_moe(arguments: tuple[Any, ...]) -> tuple[MoeOperands, SwiGLU, dict[str, Any]]:
+def _decode_moe(arguments: tuple[Any, ...]) -> tuple[MoeOperands, Activation, dict[str, Any]]:
     x, topk_weights, gate_up_bias, down_bias, topk_ids, expert_map = arguments[:6]
     gate_up_data, gate_up_scales, down_data, down_scales = arguments[6:10]
     gate_up_shape, gate_up_layout, down_shape, down_layout, alpha, limit, up_offset, options = arguments[10:]
-    keywords, rotations = _decode_options(options)
+    keywords, rotations, kind = _decode_options(options)
     gate_up = MXFP4Tensor(
         gate_up_data, gate_up_scales, torch.Size(gate_up_shape), gate_up_layout, rotation=rotations[0]
     )
     down = MXFP4Tensor(down_data, down_scales, torch.Size(down_shape), down_layout, rotation=rotations[1])
     operands = MoeOperands(x, gate_up, down, topk_weights, topk_ids, gate_up_bias, down_bias, expert_map)
-    return operands, SwiGLU(alpha=alpha, limit=limit, up_offset=up_offset), keywords
+    swiglu = SwiGLU(alpha=alpha, limit=limit, up_offset=up_offset)
+    activations: dict[str, Activation] = {"SwiGLU": swiglu, "GeGLU": GeGLU(), "ReLU2": ReLU2()}
+    return operands, activations[kind], keywords
 
 
 def _moe(*arguments: Any) -> Tensor:

@@ -2,12 +2,13 @@
 
 import torch
 
+from fp4gemm.activation import Activation, GeGLU, ReLU2
 from fp4gemm.format.layouts import row_chunks
 from fp4gemm.format.rotation import rotate_blocks
 from fp4gemm.format.rounding import decode_blocks
 from fp4gemm.format.tensor import MXFP4Tensor
-from fp4gemm.problem import MoeOperands, MoeProblem, SwiGLU
-from fp4gemm.reference import apply_swiglu, local_expert_ids, multiply_into, seen_activations
+from fp4gemm.problem import MoeOperands, MoeProblem
+from fp4gemm.reference import apply_activation, local_expert_ids, multiply_into, seen_activations
 
 
 def input_gradient(grad: torch.Tensor, w: MXFP4Tensor, matrix: int = 0) -> torch.Tensor:
@@ -18,7 +19,13 @@ def input_gradient(grad: torch.Tensor, w: MXFP4Tensor, matrix: int = 0) -> torch
     return total
 
 
-def swiglu_gradient(grad: torch.Tensor, gate_up: torch.Tensor, activation: SwiGLU) -> torch.Tensor:
+def activation_gradient(grad: torch.Tensor, gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
+    if isinstance(activation, ReLU2):
+        return 2 * grad * gate_up.relu()
+    if isinstance(activation, GeGLU):
+        gate, up = gate_up.chunk(2, -1)
+        by_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate="tanh")
+        return torch.cat([by_gate, grad * torch.nn.functional.gelu(gate, approximate="tanh")], -1)
     limit = torch.inf if activation.limit is None else activation.limit
     raw_gate, raw_up = gate_up.chunk(2, -1)
     gate, up = raw_gate.clamp(max=limit), raw_up.clamp(-limit, limit)
@@ -46,13 +53,13 @@ def moe_gradients(
         projected = grad.new_empty(len(tokens), gate_up.shape[1])
         bias = None if gate_up_bias is None else gate_up_bias[expert]
         multiply_into(projected, seen[tokens], gate_up, expert, bias)
-        hidden = seen_activations(apply_swiglu(projected, activation).to(x.dtype), problem)
+        hidden = seen_activations(apply_activation(projected, activation).to(x.dtype), problem)
 
         by_hidden = input_gradient(incoming, down, expert)
         by_weights[tokens, slots] = (by_hidden * hidden).sum(1)
         if down_bias is not None:
             by_weights[tokens, slots] += (incoming * down_bias[expert]).sum(1)
-        by_projected = swiglu_gradient(weight * rotate_blocks(by_hidden, rotation), projected, activation)
+        by_projected = activation_gradient(weight * rotate_blocks(by_hidden, rotation), projected, activation)
         by_x.index_add_(0, tokens, input_gradient(by_projected, gate_up, expert))
         by_gate_up_bias[expert], by_down_bias[expert] = by_projected.sum(0), (weight * incoming).sum(0)
     return (

@@ -11,8 +11,8 @@ from fp4gemm.format.tensor import MXFP4Tensor, dense_aligned
 from fp4gemm.ops.checks import (
     Signature,
     WeightSignature,
-    check_activations,
     check_options,
+    check_x,
     checked_bias,
     signature_of,
     weight_signature_of,
@@ -32,7 +32,7 @@ def check_linear(
 ) -> LinearProblem:
     if len(w[0]) != 2:
         raise ValueError(f"w has shape {list(w[0])}; linear needs one matrix, [N, K]")
-    m, (n, k) = check_activations(x, "w", w), w[0]
+    m, (n, k) = check_x(x, "w", w), w[0]
     return LinearProblem(m, n, k, precision, x[1], w[1], rounding, checked_bias("bias", bias, (n,), x), w[3])
 
 

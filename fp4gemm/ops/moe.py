@@ -5,15 +5,17 @@ from typing import Any
 
 import torch
 
+from fp4gemm.activation import PLAIN_SWIGLU, Activation
 from fp4gemm.backends.route import Choice
 from fp4gemm.format.rounding import DEFAULT_ROUNDING, Rounding
-from fp4gemm.format.tensor import MXFP4Tensor, dense_aligned, describe
+from fp4gemm.format.tensor import MXFP4Tensor, dense_aligned
 from fp4gemm.ops.checks import (
     Signature,
     WeightSignature,
-    check_activations,
+    check_activation,
     check_device,
     check_options,
+    check_x,
     checked_bias,
     checked_dtype,
     signature_of,
@@ -21,15 +23,7 @@ from fp4gemm.ops.checks import (
     write_out,
 )
 from fp4gemm.ops.planning import PLANS_KEPT, build_launcher, routing_state
-from fp4gemm.problem import (
-    PLAIN_SWIGLU,
-    MoeLauncher,
-    MoeOperands,
-    MoeProblem,
-    SwiGLU,
-    build_in_chunks,
-    chunk_tokens,
-)
+from fp4gemm.problem import MoeLauncher, MoeOperands, MoeProblem, build_in_chunks, chunk_tokens
 
 MOST_EXPERTS = 4096
 _ID_DTYPES = (torch.int32, torch.int64)
@@ -62,19 +56,20 @@ def moe_signatures(operands: MoeOperands) -> MoeSignatures:
 
 
 def check_moe(
-    signatures: MoeSignatures, precision: str, rounding: Rounding, activation: SwiGLU
+    signatures: MoeSignatures, precision: str, rounding: Rounding, activation: Activation
 ) -> MoeProblem:
     x, gate_up, down, weights, ids, gate_up_bias, down_bias, expert_map = signatures
-    device = x[2]
-    if len(down[0]) != 3 or gate_up[0] != (down[0][0], 2 * down[0][2], down[0][1]):
+    device, projections = x[2], activation.projections
+    if len(down[0]) != 3 or gate_up[0] != (down[0][0], projections * down[0][2], down[0][1]):
         raise ValueError(
             f"gate_up has shape {list(gate_up[0])} and down {list(down[0])}; "
-            "they must be [E, 2 * I, H] and [E, H, I]"
+            f"with {type(activation).__name__} they must be [E, {'2 * I' if projections == 2 else 'I'}, H] "
+            "and [E, H, I]"
         )
     experts, hidden, inter = down[0]
     if experts > MOST_EXPERTS:
         raise ValueError(f"gate_up has {experts} experts; a bank may hold at most {MOST_EXPERTS}")
-    tokens = check_activations(x, "gate_up", gate_up)
+    tokens = check_x(x, "gate_up", gate_up)
     check_device("down", down[2], device)
     if gate_up[1] != down[1]:
         raise ValueError(
@@ -103,7 +98,7 @@ def check_moe(
         activation,
         checked_dtype("topk_weights", weights, slots, (torch.float32, torch.bfloat16, torch.float16), device),
         checked_dtype("topk_ids", ids, slots, _ID_DTYPES, device),
-        checked_bias("gate_up_bias", gate_up_bias, (experts, 2 * inter), x),
+        checked_bias("gate_up_bias", gate_up_bias, (experts, projections * inter), x),
         checked_bias("down_bias", down_bias, (experts, hidden), x),
         expert_map and checked_dtype("expert_map", expert_map, expert_map[0], _ID_DTYPES, device),
         down[3],
@@ -115,7 +110,7 @@ def plan_moe(
     signatures: MoeSignatures,
     precision: str,
     rounding: Rounding,
-    activation: SwiGLU,
+    activation: Activation,
     route: str | Choice | None,
     state: Any,
 ) -> MoeLauncher:
@@ -133,7 +128,7 @@ def eager_moe(
     *,
     precision: str = "a4w4",
     rounding: Rounding = DEFAULT_ROUNDING,
-    activation: SwiGLU = PLAIN_SWIGLU,
+    activation: Activation = PLAIN_SWIGLU,
     gate_up_bias: torch.Tensor | None = None,
     down_bias: torch.Tensor | None = None,
     expert_map: torch.Tensor | None = None,
@@ -141,8 +136,7 @@ def eager_moe(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     check_options(precision, rounding, route)
-    if not isinstance(activation, SwiGLU):
-        raise TypeError(f"activation is {describe(activation)}; it must be an fp4gemm.SwiGLU")
+    check_activation(activation)
     operands = MoeOperands(x, gate_up, down, topk_weights, topk_ids, gate_up_bias, down_bias, expert_map)
     signatures = moe_signatures(operands)
     launch = plan_moe(signatures, precision, rounding, activation, route, routing_state(x.device))

@@ -5,13 +5,14 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from fp4gemm.activation import PLAIN_SWIGLU, Activation
 from fp4gemm.backends.route import Choice
 from fp4gemm.format.rounding import DEFAULT_ROUNDING, Rounding
 from fp4gemm.format.tensor import MXFP4Tensor
 from fp4gemm.ops.custom import dispatched_linear, dispatched_moe
 from fp4gemm.ops.linear import eager_linear
 from fp4gemm.ops.moe import eager_moe
-from fp4gemm.problem import PLAIN_SWIGLU, MoeOperands, SwiGLU
+from fp4gemm.problem import MoeOperands
 
 __all__ = ["linear", "moe"]
 
@@ -54,7 +55,7 @@ def moe(
     *,
     precision: str = "a4w4",
     rounding: Rounding = DEFAULT_ROUNDING,
-    activation: SwiGLU = PLAIN_SWIGLU,
+    activation: Activation = PLAIN_SWIGLU,
     gate_up_bias: torch.Tensor | None = None,
     down_bias: torch.Tensor | None = None,
     expert_map: torch.Tensor | None = None,
@@ -68,15 +69,15 @@ def moe(
 
     Args:
         x: [..., H] activations in bfloat16 or float16.
-        gate_up: an [E, 2 * I, H] bank, each expert's gate rows before its up rows.
+        gate_up: an [E, 2 * I, H] bank, each expert's gate rows before its up rows. [E, I, H] for ReLU2.
         down: an [E, H, I] bank with the same layout and rotation.
         topk_weights: [..., top_k] in float32, bfloat16 or float16.
         topk_ids: [..., top_k] in int32 or int64. Ids outside [0, E) add nothing; repeated ids add up.
         precision: "a4w4" rounds `x` and the intermediate to MXFP4, and "a8w4" to MXFP8; "a16w4" keeps
             both in x's dtype.
         rounding: how "a4w4" rounds them.
-        activation: the SwiGLU's parameters.
-        gate_up_bias: [E, 2 * I], in x's dtype or float32.
+        activation: a `SwiGLU`, `GeGLU` or `ReLU2`.
+        gate_up_bias: one value for each row of `gate_up`, in x's dtype or float32.
         down_bias: [E, H], in x's dtype or float32.
         expert_map: for each id, its index in these banks, or -1 if that expert lives on another rank.
         route: a route's name or a `Choice`, in place of the router's pick.

@@ -13,7 +13,7 @@ from fp4gemm.format.layouts import row_chunks
 from fp4gemm.format.rounding import BLOCK, decode_blocks
 from fp4gemm.format.tensor import MXFP4Tensor, quantize
 from fp4gemm.problem import MoeProblem, Problem
-from fp4gemm.reference import apply_swiglu, seen_activations
+from fp4gemm.reference import apply_activation, seen_activations
 
 
 class Errors(NamedTuple):
@@ -140,7 +140,7 @@ def _exact_moe(
     total = torch.zeros_like(x, dtype=torch.float64)
     for expert in ids.unique().tolist():
         tokens, slots = (ids == expert).nonzero(as_tuple=True)
-        hidden = apply_swiglu(_exact_product(problem, x[tokens], gate_up, expert), problem.activation)
+        hidden = apply_activation(_exact_product(problem, x[tokens], gate_up, expert), problem.activation)
         total[tokens] += weights[tokens, slots, None] * _exact_product(
             problem, hidden.to(x.dtype), down, expert
         )
@@ -169,7 +169,7 @@ def _weights(problem: Problem, device: str) -> tuple[tuple[MXFP4Tensor, ...], tu
     random = torch.Generator(device).manual_seed(0)
     n, k = problem.n, problem.k
     if isinstance(problem, MoeProblem):
-        shapes = (problem.experts, 2 * n, k), (problem.experts, k, n)
+        shapes = (problem.experts, problem.activation.projections * n, k), (problem.experts, k, n)
         plain = tuple(_random_weight(shape, shape[-1] ** -0.5, random) for shape in shapes)
     else:
         plain = (_random_weight((n, k), 1.0, random),)

@@ -109,12 +109,19 @@ def random_routing(tokens, experts=EXPERTS, top_k=TOP_K):
 
 
 def random_layer(
-    tokens=M, experts=EXPERTS, hidden=HIDDEN, inter=INTER, top_k=TOP_K, dtype=torch.bfloat16, device="cpu"
+    tokens=M,
+    experts=EXPERTS,
+    hidden=HIDDEN,
+    inter=INTER,
+    top_k=TOP_K,
+    dtype=torch.bfloat16,
+    device="cpu",
+    projections=2,
 ):
     """Data as the leaderboard draws it. Only the banks are made on `device`."""
     return Layer(
         normal(tokens, hidden, dtype=dtype),
-        random_weight(experts, 2 * inter, hidden, std=hidden**-0.5, device=device),
+        random_weight(experts, projections * inter, hidden, std=hidden**-0.5, device=device),
         random_weight(experts, hidden, inter, std=inter**-0.5, device=device),
         **random_routing(tokens, experts, top_k),
     )
@@ -127,6 +134,17 @@ def golden_layer(arrays):
 
     routing = arrays["topk_weights"], arrays["topk_ids"]
     return Layer(arrays["hidden_states"], bank("gate_up"), bank("down"), *routing)
+
+
+def exact_activation(projected, activation):
+    if activation == fp4gemm.ReLU2():
+        return projected.clamp(min=0) ** 2
+    gate, up = projected.chunk(2, -1)
+    if activation == fp4gemm.GeGLU():
+        return torch.nn.functional.gelu(gate, approximate="tanh") * up
+    if activation.limit is not None:
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+    return gate * torch.sigmoid(activation.alpha * gate) * (up + activation.up_offset)
 
 
 def exact_moe(
@@ -153,10 +171,8 @@ def exact_moe(
         if not 0 <= given < len(local) or not 0 <= local[given] < layer.down.shape[0]:
             continue
         tokens, slots = (layer.topk_ids == given).nonzero(as_tuple=True)
-        gate, up = project(layer.x[tokens], layer.gate_up, gate_up_bias, local[given]).chunk(2, 1)
-        if activation.limit is not None:
-            gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
-        hidden = gate * torch.sigmoid(activation.alpha * gate) * (up + activation.up_offset) * nudge
+        projected = project(layer.x[tokens], layer.gate_up, gate_up_bias, local[given])
+        hidden = exact_activation(projected, activation) * nudge
         result = project(hidden.float().to(layer.x.dtype), layer.down, down_bias, local[given])
         total.index_add_(0, tokens, result * layer.topk_weights[tokens, slots, None].double())
     return total

@@ -115,10 +115,11 @@ def on_routes(
     without=(),
     both_layouts=False,
     precisions=False,
-    rotated=False,
+    needs=None,
 ):
     """Runs a test on each route, and with `precisions` in each precision that the route takes.
 
+    `needs` is a field of the problem and a value, which a route must support to take part.
     The portable kernels are built for aiter's layout as well only where a test is about reading weights.
     """
     runners = [
@@ -126,7 +127,7 @@ def on_routes(
         for runner in RUNNERS[op]
         if runner.place in places
         and runner.name not in without
-        and (not rotated or runner.supports(op, "rotation", 32))
+        and (needs is None or runner.supports(op, *needs))
         and only in (None, runner.name)
         and (both_layouts or runner.layout != "aiter")
     ]

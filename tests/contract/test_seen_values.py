@@ -25,7 +25,8 @@ from tests.contract.probes import same_bits
 from tests.contract.routes import on_routes
 from tests.contract.test_moe import every_option
 
-on_rotating_routes = on_routes("linear", precisions=True, rotated=True)
+ROTATION = "rotation", 32
+on_rotating_routes = on_routes("linear", precisions=True, needs=ROTATION)
 
 
 def hard_activations(dtype):
@@ -57,7 +58,7 @@ def test_an_identity_weight_reads_back_the_rotated_activations(route, precision)
     check_reads_back(route, precision, torch.bfloat16, 32)
 
 
-@on_routes("linear", precisions=True, rotated=True, without=["hip_asm"])
+@on_routes("linear", precisions=True, needs=ROTATION, without=["hip_asm"])
 def test_fp16_is_rotated_and_rounded_alike(route, precision):
     check_reads_back(route, precision, torch.float16, 32)
 
@@ -72,19 +73,19 @@ def test_many_rotated_rows_of_which_one_is_not_finite(route, precision):
     assert same_bits(y[4:], clean[4:])
 
 
-@on_routes("linear", precisions=True, rotated=True, without=["hip_asm"])
+@on_routes("linear", precisions=True, needs=ROTATION, without=["hip_asm"])
 def test_memcheck_ragged_rotated_linear(route, precision):
     w = replace(random_weight(77, 352), rotation=32)
     check_linear(route, normal(M, 352), w, normal(77), precision=precision, rounding=AWAY)
 
 
-@on_routes("moe", precisions=True, rotated=True)
+@on_routes("moe", precisions=True, needs=ROTATION)
 @pytest.mark.parametrize("tokens", [M, 90])
 def test_moe_rotates_the_tokens_and_the_intermediate(route, precision, tokens):
     check_moe(route, random_layer(tokens).rotated(), precision=precision)
 
 
-@on_routes("moe", precisions=True, rotated=True)
+@on_routes("moe", precisions=True, needs=ROTATION)
 def test_memcheck_ragged_rotated_moe(route, precision):
     layer, options = every_option(torch.float16, torch.float32, torch.int64, torch.bfloat16)
     check_moe(route, layer.rotated(), precision=precision, **options)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from fp4gemm.activation import SwiGLU
 from fp4gemm.backends.sm90.geometry import Pipeline
 from fp4gemm.backends.sm90.launchers.shared_specs import (
     Scratch,
@@ -56,6 +57,7 @@ def two_stage_specs(
     # In steps of 1,024 tokens, so that few sizes of the kernel are loaded.
     bitmap_bytes = config["sort_threads"] // 32 * round_up(problem.m, 1024) // 4
     sort_config = config_header({**staging_constants(problem, up), **sorting})
+    assert isinstance(problem.activation, SwiGLU)
     activation = {
         "ALPHA": problem.activation.alpha,
         "HAS_LIMIT": problem.activation.limit is not None,
