@@ -1,9 +1,10 @@
 """The whole of `submission check`, and the report that it prints."""
 
 import os
+import re
 import statistics
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from fp4gemm.leaderboard.harness import board_cases, run_cases
 from fp4gemm.leaderboard.rules import RulesBroken, check_rules, imports_fp4gemm, read_submission
 from fp4gemm.leaderboard.trials import ShapeResult, SubmissionFailed, TrialSettings
 from fp4gemm.sim.context import AITER_KERNELS_VARIABLE
+from fp4gemm.target import target_of
 
 Echo = Callable[[str], None]
 
@@ -43,17 +45,36 @@ def check_submission(path: Path, options: CheckOptions, echo: Echo) -> bool:
         echo(f"FAIL: {failure}")
         return False
     if imports_fp4gemm(source):
-        echo("warning: this file imports fp4gemm, which the server lacks; enter one from `submission build`")
-    echo("PASS")
+        echo(
+            f"FAIL: the results are right, but the server cannot run {path}: it imports fp4gemm, which the "
+            f"server lacks. `fp4gemm submission build {board.key} -o FILE` writes a file that it can run."
+        )
+        return False
+    gaps = list(_not_checked(source, options))
+    echo(f"PASS, in part. Not checked: {'; '.join(gaps)}" if gaps else "PASS")
     return True
 
 
+def _not_checked(source: str, options: CheckOptions) -> Iterator[str]:
+    if not options.kernelguard:
+        yield "kernelguard"
+    if options.only:
+        yield f"all but the {options.only} shapes"
+    if re.search(r"^\s*(from|import) aiter\b", source, re.MULTILINE):
+        if _is_simulated(options) and not os.environ.get(AITER_KERNELS_VARIABLE):
+            yield f"rows that need aiter, as ${AITER_KERNELS_VARIABLE} is not set"
+        if not _is_simulated(options) and target_of(torch.device("cuda")).arch != "gfx950":
+            yield "rows that need aiter, as this GPU is not a gfx950"
+
+
+def _is_simulated(options: CheckOptions) -> bool:
+    return options.simulate or not torch.cuda.is_available()
+
+
 def _run_and_report(source: str, board: Board, options: CheckOptions, echo: Echo) -> None:
-    simulated = options.simulate or not torch.cuda.is_available()
+    simulated = _is_simulated(options)
     place = "in the gfx950 simulator, cut down" if simulated else f"on {torch.cuda.get_device_name()}"
     echo(f"Each shape runs {place}, with {options.repeats} sets of inputs.")
-    if simulated and "build_hip_asm" in source and not os.environ.get(AITER_KERNELS_VARIABLE):
-        echo(f"warning: ${AITER_KERNELS_VARIABLE} is not set, so hip_asm rows give way to the next route")
     cases = board_cases(board, options.only)
     width = max(len(shape_label(case.problem)) for case in cases)
     row = f"{{:9}}  {{:{width}}}  {{:9}}  {{:>14}}  {{}}".format

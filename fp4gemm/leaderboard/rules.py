@@ -1,9 +1,9 @@
 """What the server asks of a file before it runs it."""
 
+import ast
 import importlib.util
 import itertools
 import json
-import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -59,7 +59,10 @@ def banned_word_uses(source: str) -> Iterator[str]:
 
 
 def imports_fp4gemm(source: str) -> bool:
-    return re.search(r"^\s*(from|import) +fp4gemm\b", source, re.MULTILINE) is not None
+    nodes = list(ast.walk(ast.parse(source.encode())))
+    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    modules += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+    return any(module.split(".")[0] == "fp4gemm" for module in modules)
 
 
 def _entered_board(source: str, named: Board | None) -> Board:

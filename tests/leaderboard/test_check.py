@@ -41,7 +41,8 @@ def check_source(tmp_path):
 @pytest.mark.parametrize(("key", "only"), [("gemm", None), ("moe", "test")])
 def test_a_built_file_passes_on_the_routes_of_the_real_shapes(built, key, only):
     status, report = check(built[key], "--simulate", *(("--only", only) if only else ()))
-    assert status == 0 and report.endswith("\nPASS\n"), report
+    verdict = "PASS, in part. Not checked: all but the test shapes" if only else "PASS"
+    assert status == 0 and report.endswith(f"\n{verdict}\n"), report
     assert "banned word, kernelguard)" in report and "geomean" not in report
     assert re.findall(r"^(test|benchmark) +(M=.*?)  +(\w+) ", report, re.MULTILINE) == [
         (kind, shape_label(problem), fp4gemm.resolve(problem, "gfx950").route)
@@ -91,15 +92,17 @@ def custom_kernel(data: input_t) -> output_t:
 
 
 @pytest.mark.sim
-def test_a_right_file_that_needs_the_library_passes_with_a_warning(check_source):
+def test_a_right_file_that_needs_the_library_is_told_that_the_server_cannot_run_it(check_source):
     source = """
-import fp4gemm
+import torch, fp4gemm
 
 def custom_kernel(data):
     return fp4gemm.linear(data[0], fp4gemm.MXFP4Tensor.from_aiter(*data[3:]), route="torch")
 """
     status, report = check_source(source.replace("\n", "\r\n"), "--board", "gemm", "--only", "test")
-    assert status == 0 and "imports fp4gemm, which the server lacks" in report, report
+    verdict = report.splitlines()[-1]
+    assert status == 1 and "PASS" not in report, report
+    assert "the server cannot run" in verdict and "`fp4gemm submission build gemm -o FILE`" in verdict
 
 
 @pytest.mark.sim
