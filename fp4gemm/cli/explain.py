@@ -26,13 +26,14 @@ from fp4gemm.cli.simulation import compiled_launches, why_no_aiter_kernels
 from fp4gemm.format.tensor import prepared_layout
 from fp4gemm.problem import MoeProblem, Problem, chunk_tokens
 from fp4gemm.routing.explain import explain_decision
-from fp4gemm.routing.table.checks import describe_sizes
 from fp4gemm.routing.table.files import active_rows, overlay_path
 from fp4gemm.routing.table.format import check_architecture, describe_choice, label
+from fp4gemm.routing.table.ranges import describe_sizes
 from fp4gemm.target import target_of
 from fp4gemm.testing.machine import default_device
 
 _LARGEST_OPERAND = 1 << 33
+_MOST_NEARBY_ROWS = 8
 
 
 class Layout(StrEnum):
@@ -114,10 +115,15 @@ def _show_decision(answer: dict[str, Any]) -> None:
             *(f"{row[key]}{' us' * (key == 'us')}" for key in ("us", "gpu", "versions") if key in row),
         ]
         show(f"chosen by: the row at {_describe_row(row)}; {', '.join(evidence)}")
+        if answer["config_note"]:
+            show(f"  its config is changed: {answer['config_note']}")
     else:
         show(f"chosen by: the rule, as no {'usable ' * bool(answer['passed_rows'])}row matches")
-        for row in answer["rows_for_other_m"]:
+        nearest = sorted(answer["rows_for_other_m"], key=lambda row: abs(row["m"][0] - answer["m"]))
+        for row in nearest[:_MOST_NEARBY_ROWS]:
             show(f"  a row for other M: {_describe_row(row)}, {row['route']}")
+        if further := nearest[_MOST_NEARBY_ROWS:]:
+            show(f"  and {len(further)} more; --json lists them")
     for row in answer["passed_rows"]:
         show(f"  passed over: {_describe_row(row)}: {row['why']}")
     if answer["other_routes"]:

@@ -10,10 +10,11 @@ import fp4gemm
 from fp4gemm.cli.common import AsJson, show
 from fp4gemm.cli.explain import explain
 from fp4gemm.cli.simulation import simulator
-from fp4gemm.routing.table.checks import describe_sizes
+from fp4gemm.routing.table.checks import row_notes
 from fp4gemm.routing.table.diff import Change, changes
 from fp4gemm.routing.table.files import read_rows, shipped_rows, table_paths
-from fp4gemm.routing.table.format import TableError, describe_choice, label
+from fp4gemm.routing.table.format import MOST_FAULTS, TableError, describe_choice, label
+from fp4gemm.routing.table.ranges import describe_sizes
 from fp4gemm.routing.table.row import Row
 from fp4gemm.testing.cases import WrongResultError
 from fp4gemm.testing.cut_down import check_trial, cut_trials, row_choices
@@ -29,7 +30,7 @@ def check(
     ] = None,
     simulate: Annotated[bool, typer.Option("--simulate", help="Also execute the gfx950 rows.")] = False,
 ) -> None:
-    """Name the file, line and cause of every fault in a route table."""
+    """Name the file, line and cause of every fault in a route table, and any config that is cut to fit."""
     failed = False
     for path in [file] if file else table_paths():
         try:
@@ -38,7 +39,11 @@ def check(
             typer.echo(error, err=True)
             failed = True
             continue
-        show(f"{path}: {_count(len(rows), 'row')}, no faults in the table")
+        notes = list(row_notes(rows))
+        for note in notes[:MOST_FAULTS]:
+            show(note)
+        changed = f"; the config of {_count(len(notes), 'row')} is changed before it runs" if notes else ""
+        show(f"{path}: {_count(len(rows), 'row')}, no faults in the table{changed}")
         failed |= simulate and not _simulate(rows)
     raise typer.Exit(int(failed))
 

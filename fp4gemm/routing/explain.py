@@ -31,6 +31,7 @@ def explain_decision(problem: Problem, target: Target, rows: Sequence[Row]) -> d
         "route": decision.route.name,
         "form": decision.route.form,
         "config": dict(decision.config),
+        "config_note": decision.config_note,
         "row": decision.row and _row_record(decision.row),
         "passed_rows": [_row_record(row) | {"why": _why_passed(row, rows, decision)} for row in passed],
         "rows_for_other_m": [_row_record(row) for row in nearby if not row.matches(problem, target.arch)],

@@ -20,7 +20,8 @@ def note_decision(problem: Problem, target: Target, decision: Decision, forced: 
         why = "route=" if forced else decision.row.origin if decision.row else "the rule"
         choice = describe_choice(decision.route.name, decision.config)
         call = f"{problem.op} {label(problem)} {problem.precision} on {target.arch}"
-        print(f"fp4gemm: {call}: {choice}, {decision.route.form}, by {why}", file=sys.stderr)
+        note = f"; {decision.config_note}" if decision.config_note else ""
+        print(f"fp4gemm: {call}: {choice}, {decision.route.form}, by {why}{note}", file=sys.stderr)
     if not forced and decision.row is None and (path := os.environ.get("FP4GEMM_MISSES")):
         try:
             _append_miss(path, ",".join(str(getattr(problem, name, "")) for name in _MISS_COLUMNS))

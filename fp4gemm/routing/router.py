@@ -9,6 +9,8 @@ from fp4gemm.problem import Problem
 from fp4gemm.routing.table.row import Row
 from fp4gemm.target import Target
 
+_WHY_PORTABLE_DIFFERS = "the portable form holds its tiles as bf16 in 64 KB, and has no AMD-only options"
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -19,6 +21,23 @@ class Decision:
     @property
     def choice(self) -> Choice:
         return Choice(self.route.name, self.config, self.route.form)
+
+    @property
+    def config_note(self) -> str | None:
+        """Which of the row's options do not run as they are written, and why. None if all do."""
+        changes = [
+            f"{option} {value} becomes {self.config[option]}"
+            if option in self.config
+            else f"{option} is dropped"
+            for option, value in (self.row.config.items() if self.row else ())
+            if self.config.get(option) != value
+        ]
+        why = (
+            _WHY_PORTABLE_DIFFERS
+            if self.route.form == "portable"
+            else f"{self.route.name} fits it to the shape"
+        )
+        return f"{', '.join(changes)}, as {why}" if changes else None
 
 
 def routes_for(op: str, arch: str) -> list[Route]:

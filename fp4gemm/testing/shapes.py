@@ -1,7 +1,9 @@
 """The problems to time: named suites, shapes as typed, and CSV files of them."""
 
+import contextlib
 import csv
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,8 @@ from fp4gemm.ops.checks import LARGEST_SIZE
 from fp4gemm.ops.moe import MOST_EXPERTS
 from fp4gemm.precision import PRECISIONS
 from fp4gemm.problem import LinearProblem, MoeProblem, Problem
-from fp4gemm.routing.table.checks import size_step
-from fp4gemm.routing.table.format import SIZE_NAMES, unknown_name
+from fp4gemm.routing.table.format import SIZE_NAMES, clipped, unknown_name
+from fp4gemm.routing.table.ranges import size_step
 
 # GPT-OSS's QKV projection, DeepSeek-R1's second query projection and Llama 3 8B's down projection.
 _SWEPT_LAYERS = ((5120, 2880), (24576, 1536), (4096, 14336))
@@ -85,32 +87,57 @@ def named_problems(name: str) -> list[Problem]:
 def read_shapes(path: Path) -> list[Problem]:
     """The distinct problems in one of aiter's untuned CSV files, or in a file of recorded misses."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            lines = file.readlines()
     except UnicodeDecodeError:
         raise ValueError(f"{path}: this is not UTF-8 text; save it as 'CSV UTF-8'") from None
-    header: list[str] = []
-    delimiter, problems = ",", []
-    for number, line in enumerate(lines, 1):
-        try:
-            delimiter = delimiter if header else max(",;\t", key=line.count)
-            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
-            words = (re.sub("[ -]", "_", cell.lower()) for cell in cells)
-            names = [_CSV_ALIASES.get(word, word) for word in words]
-            if {"m", "n", "k"} <= {*names}:
-                header = names
-            elif header and any(cells) and not re.match(_COMMENT, cells[0]):
-                problems.append(_csv_problem(header, cells))
-            elif cells and all(map(str.isdigit, cells)):
-                break
-        except (ValueError, csv.Error) as error:
-            raise ValueError(f"{path}:{number}: {error}") from None
-    if not header:
+    starts = [(start, delimiter) for delimiter in ",;\t" for start in _header_line(lines, delimiter)]
+    if not starts:
         raise ValueError(
             f"{path}: no header names the columns M,N,K (or token,model_dim,inter_dim,expert,topk)"
         )
+    start, delimiter = min(starts)
+    # Strict, or a stray quote would swallow the shapes below it.
+    records = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    header: list[str] = []
+    number, problems = start + 1, []
+    try:
+        for record in records:
+            cells = [cell.strip() for cell in record]
+            if names := _column_names(cells):
+                header = names
+            elif any(cells) and not re.match(_COMMENT, cells[0]):
+                problems.append(_csv_problem(header, cells))
+            number = start + records.line_num + 1
+    except csv.Error as error:
+        raise ValueError(
+            f"{path}:{number}: a quoted value does not end where its cell does ({error})"
+        ) from None
+    except ValueError as error:
+        raise ValueError(f"{path}:{number}: {clipped(error)}") from None
     if not problems:
         raise ValueError(f"{path}: there are no shapes under the header")
     return list(dict.fromkeys(problems))
+
+
+def _header_line(lines: list[str], delimiter: str) -> Iterator[int]:
+    """The index of the header's first line, if one with this delimiter comes before any shape."""
+    records, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
+    with contextlib.suppress(csv.Error):
+        for cells in records:
+            if _column_names(cells):
+                yield start
+                return
+            if len(cells) > 1 and all(cell.strip().isdigit() for cell in cells):
+                return
+            start = records.line_num
+
+
+def _column_names(cells: list[str]) -> list[str] | None:
+    """The cells as the names of columns, if they are a header."""
+    words = (re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in cells)
+    names = [_CSV_ALIASES.get(word, word) for word in words]
+    return names if {"m", "n", "k"} <= {*names} else None
 
 
 def _csv_problem(header: list[str], cells: list[str]) -> Problem:

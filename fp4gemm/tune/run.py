@@ -15,10 +15,11 @@ from fp4gemm.backends.route import Choice
 from fp4gemm.files import write_atomically
 from fp4gemm.format.tensor import prepared_layout
 from fp4gemm.problem import MoeProblem, Problem, chunk_tokens
-from fp4gemm.routing.table.checks import check_row, route_of, shared_sizes
+from fp4gemm.routing.table.checks import check_row, route_of
 from fp4gemm.routing.table.edit import save_row
 from fp4gemm.routing.table.files import SHIPPED_TABLE, read_rows, shipped_rows
 from fp4gemm.routing.table.format import label
+from fp4gemm.routing.table.ranges import shared_sizes
 from fp4gemm.routing.table.row import Row
 from fp4gemm.target import Target
 from fp4gemm.tune.search import (
@@ -121,7 +122,7 @@ class TuningRun:
             return "kept"
         if not self.dry_run:
             row = self._widened(row, search.problem, problems) if self.cover else row
-            if any(other.layout and shared_sizes(other, row) for other in self._own_rows()):
+            if any(other.layout and shared_sizes(other, row) for other in self._own_rows(check=False)):
                 row = replace(row, layout=search.problem.layout)
             save_row(self.table, row)
         return "replaced" if search.current_row else "added"
@@ -139,8 +140,8 @@ class TuningRun:
         m = min(problem.m, chunk_tokens(problem.top_k)) if isinstance(problem, MoeProblem) else problem.m
         return replace(problem, m=m, layout=prepared_layout(self.target.arch))
 
-    def _own_rows(self) -> list[Row]:
-        return read_rows(self.table) if self.table.exists() else []
+    def _own_rows(self, check: bool = True) -> list[Row]:
+        return read_rows(self.table, check=check) if self.table.exists() else []
 
     def _key(self, problem: Problem) -> str:
         settings = self.machine, self.runner.load, sorted(self.routes), self.min_gain, self.cover, self.rounds

@@ -34,6 +34,9 @@ def test_typed_shapes():
         GEMM_CSV.replace(",", " , ").lower(),
         "Shapes of our model\n\n" + GEMM_CSV.replace("\n", ",,\n") + ",,\n# 1,1,1\n",
         'note,K,N,M\n"decode, long",7168.0,2112,16\n,512,2.88E+03,"4"',
+        'M,N,K,note\r\n16,2112,7168,"decode\r\n1,32,32\r\n# ""long"""\r\n4,2880,512,5" tall\r\n',
+        '"Our, own,\nshapes"\n"Llama" and more\n'
+        'M;"why,\nand when";N;K\n16; "a;\n";2112;7168\n4;b\u2028c\f;2880;512',
     ],
 )
 def test_a_csv_as_people_save_it(tmp_path, content):
@@ -57,6 +60,10 @@ def test_aiters_untuned_moe_csv(tmp_path):
         ("M;N;K;note\n16;2,112;7168;\n", "s.csv:2: N is '2,112'"),
         ("M,N,K\n16,2112,48\n", "s.csv:2: K is 48; it must be a multiple of 32"),
         ("M,N,K\n#N/A,32,32\n1,32,32\n", "s.csv:2: M is '#N/A'"),
+        ('M,N,K,note\n1,32,32,"a\nb"\n1,32,48,\n', "s.csv:4: K is 48"),
+        ('M,N,K,note\n1,32,32,"a\n2,32,32,b\n', "s.csv:2: a quoted value does not end"),
+        ('M,N,K,note\n1,32,32,"a\n2,32,32,"b\n', "s.csv:2: a quoted value does not end"),
+        pytest.param("M,N,K\n1,32," + "x" * 100000, r"s.csv:2: K is 'x{1,400} \.\.\. x{1,400}'", id="long"),
         ("M,N,K,n\n1,2,32,4\n", "two columns for N"),
         (GEMM_CSV.encode("utf-16"), "not UTF-8"),
     ],

@@ -67,7 +67,8 @@ def test_dead_row_the_tuned_m_is_used_and_nothing_else_changes(use_kernels, monk
     kernels = [kernel_for(LinearProblem(m, 64, 256), monkeypatch) for m in (64, 65, 95, 96, 97, 128, 129)]
     assert kernels == ["usual", "slow", "slow", "quick", "slow", "slow", "usual"]
     lines, old_lines = TABLE.read_text().splitlines(), OLD_TABLE.splitlines()
-    assert (lines[:5], lines[-3:]) == (old_lines[:5], old_lines[-3:])
+    machines = ["version: 2", "machines:", "  gpu: {gpu: 'Fake #1', versions: 'a 1, b 2'}"]
+    assert (lines[:7], lines[-3:]) == ([old_lines[0], *machines, *old_lines[2:5]], old_lines[-3:])
     assert lines[-4].endswith("  # from a paper")
     measured = read_rows(TABLE)[1]
     assert measured.source == "measured"
@@ -163,6 +164,6 @@ def test_tunes_recorded_misses_into_an_overlay_that_does_not_exist_yet(use_kerne
 )
 def test_bad_input_is_refused_before_any_work(use_kernels, arguments, message):
     use_kernels("usual")
-    Path("broken.yaml").write_text("version: 2\n")
+    Path("broken.yaml").write_text("version: 3\n")
     assert message in invoke(f"tune {arguments}", 1)
     assert [path.name for path in Path().iterdir()] == ["broken.yaml"]

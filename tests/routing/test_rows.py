@@ -10,8 +10,9 @@ from fp4gemm.backends.portable.routes import PORTABLE
 from fp4gemm.backends.registry import named_target
 from fp4gemm.problem import chunk_tokens
 from fp4gemm.routing.router import decide
-from fp4gemm.routing.table.checks import describe_sizes, route_of
+from fp4gemm.routing.table.checks import route_of
 from fp4gemm.routing.table.files import SHIPPED_TABLE, read_rows, shipped_rows
+from fp4gemm.routing.table.ranges import describe_sizes
 from fp4gemm.target import target_of
 from fp4gemm.testing.cut_down import check_trial, cut_trials, row_choices
 
@@ -37,6 +38,13 @@ def choices_just_outside(row):
 
 def test_the_shipped_table_has_no_faults():
     assert read_rows(SHIPPED_TABLE) == ROWS
+
+
+def test_the_shipped_table_has_short_lines_and_names_each_machine_once():
+    text = SHIPPED_TABLE.read_text()
+    assert max(map(len, text.splitlines())) <= 130
+    machines = {(row.measurement["gpu"], row.measurement["versions"]) for row in ROWS if row.measurement}
+    assert text.count("gpu:") == text.count("versions:") == len(machines)
 
 
 @each_row()

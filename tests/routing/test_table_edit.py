@@ -1,5 +1,6 @@
 import itertools
 import os
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 from fp4gemm import LinearProblem
 from fp4gemm.routing.table.diff import changes
 from fp4gemm.routing.table.edit import NEW_TABLE, save_row, with_row
-from fp4gemm.routing.table.files import parse_rows, read_rows
+from fp4gemm.routing.table.files import LARGEST_TABLE, parse_rows, read_rows, shipped_rows
 from fp4gemm.routing.table.row import Row
 
 NEW = Row("gfx950", "linear", {"m": (4, 4), "n": (64, 64), "k": (64, 64)}, "split_k")
@@ -65,6 +66,56 @@ def test_a_gpus_name_stays_text():
     measurement = {"us": 1.5, "gpu": "x}\n- {a: 'b' # c", "versions": "1.10"}
     row = Row(NEW.arch, NEW.op, NEW.sizes, "direct", source="measured", measurement=measurement)
     assert parse_rows(with_row(NEW_TABLE, "t", row), "t")[0].measurement == measurement
+
+
+def measured(m, gpu="H100 80GB HBM3", versions="torch 2.11"):
+    measurement = {"us": 1.5, "gpu": gpu, "versions": versions}
+    return replace(NEW, sizes=NEW.sizes | {"m": (m, m)}, source="measured", measurement=measurement)
+
+
+def test_each_machine_is_named_once():
+    text = "version: 1  # one\n"
+    for row in measured(1), measured(2, versions="torch 2.12"), measured(3, "MI355X"), measured(4):
+        text = edited(text, row)
+    rows = (
+        f"    - {{m: {m}, n: 64, k: 64, route: split_k, source: measured, us: 1.5, machine: {name}}}\n"
+        for m, name in enumerate(["h100", "h100-2", "mi355x", "h100"], 1)
+    )
+    assert text == (
+        "version: 2  # one\nmachines:\n  h100: {gpu: H100 80GB HBM3, versions: torch 2.11}\n"
+        "  h100-2: {gpu: H100 80GB HBM3, versions: torch 2.12}\n"
+        "  mi355x: {gpu: MI355X, versions: torch 2.11}\n"
+        f"gfx950:\n  linear:\n{''.join(rows)}"
+    )
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "version: 1\n",
+        "version: 2\nsm_90:\n        moe:\nmachines:\n",
+        "sm_90: {moe: [], linear: []}\nversion: 1",
+        '{"version": 1}',
+        "{version: 2, machines: {mine: {gpu: x}}}",
+    ],
+)
+def test_long_rows_are_written_in_short_lines_and_read_back_the_same(start):
+    longest = [
+        max((r for r in shipped_rows() if r.op == op), key=lambda r: len(repr(r))) for op in ("linear", "moe")
+    ]
+    wide = [replace(row, sizes=row.sizes | {"m": (1000, 4000)}, layout="hopper") for row in longest]
+    cuts = [replace(row, sizes=row.sizes | {"m": (2000, 2000)}) for row in wide]
+    text = start
+    for row in *wide, *cuts:
+        text = edited(text, row)
+    assert max(map(len, text.splitlines())) <= 130
+    rows = parse_rows(text.encode(), "t")
+    assert len(rows) == 6 and all(row in [replace(r, origin=row.origin) for r in rows] for row in cuts)
+
+
+def test_a_row_that_would_make_the_table_too_long_to_read_is_refused():
+    with pytest.raises(ValueError, match=r"t\.yaml is unchanged.*1,048,576 bytes"):
+        edited("version: 1\n#".ljust(LARGEST_TABLE - 10))
 
 
 def test_an_edit_that_would_change_another_row_is_refused():

@@ -3,7 +3,8 @@ import torch
 
 import fp4gemm
 from fp4gemm.routing.table.files import LARGEST_TABLE, parse_rows, read_rows
-from fp4gemm.routing.table.format import TableError, row_lines
+from fp4gemm.routing.table.format import TableError
+from fp4gemm.routing.table.writing import row_lines
 from tests.cli.invoke import invoke
 
 SHAPE = "m: [1, 16], n: 256, k: 512"
@@ -37,6 +38,8 @@ CLEAN = f"# Café.\nversion: 1\ngfx950:\n  linear:\n    - {{{TUNED}}}\n"
         (f"{GOOD}, precision: a6w4", "unknown precision 'a6w4'"),
         (f"{GOOD}, source: guessed", "unknown source 'guessed'"),
         (f"{GOOD}, source: measured, us: fast", "us is 'fast'"),
+        (f"{GOOD}, machine: h100", "unknown machine 'h100'; known: none"),
+        (f"{GOOD}, machine: h100, gpu: H100", "takes its gpu and versions from `machines`"),
         (f"{GOOD}, config: [16]", "config must be made of 'key: value' pairs"),
         (f"{GOOD}, config: {{blok_m: 16}}", "did you mean 'block_m'?"),
         (f"{GOOD}, config: {{block_m: 17}}", "block_m is 17"),
@@ -57,7 +60,9 @@ def test_a_bad_row_is_named_by_file_line_and_cause(table, row, cause):
         (b"", "1: the file is empty"),
         (b"- 1\n", "1: a route table must be made of"),
         (b"gfx950:\n", "1: 'version: 1' is missing"),
-        (b"version: 2\nnew: key\n", "1: version is 2"),
+        (b"version: 3\nnew: key\n", "1: version is 3"),
+        (b"version: 2\nmachines:\n  a: {gpus: x}\n", "3: unknown key 'gpus'; did you mean 'gpu'?"),
+        (b"version: 2\nmachines: [a]\n", "2: machines must be made of"),
         (b"version: 1\ngfx905: {}\n", "2: unknown architecture 'gfx905'; did you mean 'gfx950'?"),
         (b"version: 1\nsm_90:\nsm_90:\n", "3: repeated key 'sm_90'; it was first given on line 2"),
         (b"version: 1\nsm_90:\n  liner: []\n", "3: unknown op 'liner'; did you mean 'linear'?"),
@@ -126,7 +131,9 @@ def test_dead_row_more_tokens_than_a_chunk_holds(table):
     ],
 )
 def test_a_table_as_editors_save_it_gives_the_same_row(content):
-    assert list(map(row_lines, parse_rows(content, "t"))) == [[f"{{{TUNED}, source: estimated}}"]]
+    assert [row_lines(row, {}, 200) for row in parse_rows(content, "t")] == [
+        [f"{{{TUNED}, source: estimated}}"]
+    ]
 
 
 def test_a_huge_file_is_refused(tmp_path):

@@ -11,62 +11,10 @@ from fp4gemm.format.layouts import LAYOUTS, round_up
 from fp4gemm.format.rounding import BLOCK, TIE_RULES, Rounding
 from fp4gemm.format.tensor import prepared_layout
 from fp4gemm.problem import LinearProblem, MoeProblem, Problem, chunk_tokens
-from fp4gemm.routing.router import routes_for
-from fp4gemm.routing.table.format import unknown_name
+from fp4gemm.routing.router import Decision, routes_for
+from fp4gemm.routing.table.format import MOST_FAULTS, clipped, unknown_name
+from fp4gemm.routing.table.ranges import RowIndex, describe_sizes, reachable_sizes, size_step
 from fp4gemm.routing.table.row import Row
-
-Sizes = dict[str, tuple[int, int]]
-
-
-def size_step(op: str, name: str) -> int:
-    """Sizes that lie along a quantised axis are whole blocks."""
-    return BLOCK if name == "k" or (op, name) == ("moe", "n") else 1
-
-
-def reachable_sizes(op: str, sizes: Sizes) -> Sizes | None:
-    """The ranges, narrowed to the sizes that the router can be asked for, or None if there are none."""
-    steps = {name: size_step(op, name) for name in sizes}
-    narrowed = {
-        name: (round_up(low, steps[name]), high - high % steps[name]) for name, (low, high) in sizes.items()
-    }
-    if op == "moe":
-        narrowed["m"] = sizes["m"][0], min(sizes["m"][1], chunk_tokens(sizes["top_k"][0]))
-    return narrowed if all(low <= high for low, high in narrowed.values()) else None
-
-
-def shared_sizes(first: Row, second: Row) -> Sizes | None:
-    """The ranges of the problems that both rows match, or None."""
-    if (first.arch, first.op, first.precision) != (second.arch, second.op, second.precision):
-        return None
-    if first.layout and second.layout and first.layout != second.layout:
-        return None
-    if any(
-        low > second.sizes[name][1] or high < second.sizes[name][0]
-        for name, (low, high) in first.sizes.items()
-    ):
-        return None
-    both = {
-        name: (max(low, second.sizes[name][0]), min(high, second.sizes[name][1]))
-        for name, (low, high) in first.sizes.items()
-    }
-    return reachable_sizes(first.op, both)
-
-
-def sizes_outside(sizes: Sizes, cut: Sizes) -> Iterator[Sizes]:
-    """Disjoint ranges that hold all of `sizes` but its part in `cut`. M is cut last, to leave few rows."""
-    rest = dict(sizes)
-    for name in reversed(sizes):
-        (low, high), (cut_low, cut_high) = rest[name], cut[name]
-        for side in (low, min(high, cut_low - 1)), (max(low, cut_high + 1), high):
-            if side[0] <= side[1]:
-                yield rest | {name: side}
-        rest[name] = max(low, cut_low), min(high, cut_high)
-        if rest[name][0] > rest[name][1]:
-            return
-
-
-def describe_sizes(sizes: Sizes) -> str:
-    return " ".join(f"{name}={low}" + f"..{high}" * (low != high) for name, (low, high) in sizes.items())
 
 
 def route_of(row: Row) -> Route:
@@ -131,30 +79,27 @@ def _why_no_sizes(row: Row) -> str:
 
 
 def row_faults(rows: Sequence[Row]) -> list[str]:
-    """The faults of one file's rows, each as "file:line: cause"."""
-    faults = []
-    for row in rows:
+    """The faults of one file's rows, each as "file:line: cause". It stops past the most that are shown."""
+    return list(itertools.islice(_row_faults(rows), MOST_FAULTS + 1))
+
+
+def _row_faults(rows: Sequence[Row]) -> Iterator[str]:
+    index = RowIndex(rows)
+    for place, row in enumerate(rows):
         try:
             check_row(row)
         except ValueError as error:
-            faults.append(f"{row.origin}: {error}")
-    return faults + _overlap_faults(rows)
+            yield f"{row.origin}: {clipped(error)}"
+        for earlier, shared in itertools.islice(index.overlaps(row, before=place), 1):
+            hidden = shared == reachable_sizes(row.op, row.sizes) and earlier.layout in (None, row.layout)
+            fault = "is unreachable, as it wholly overlaps" if hidden else "overlaps"
+            yield f"{row.origin}: this row {fault} the row at {earlier.origin} ({describe_sizes(shared)})"
 
 
-def _overlap_faults(rows: Sequence[Row]) -> list[str]:
-    """One for each row that overlaps an earlier one. Going up through M keeps a long table quick."""
-    faults: dict[int, str] = {}
-    spanning: list[int] = []
-    for index in sorted(range(len(rows)), key=lambda i: rows[i].sizes["m"]):
-        (low, _), n = rows[index].sizes["m"], rows[index].sizes["n"]
-        spanning = [other for other in spanning if rows[other].sizes["m"][1] >= low and other not in faults]
-        for other in spanning:
-            earlier, row = rows[min(index, other)], rows[max(index, other)]
-            near = rows[other].sizes["n"][0] <= n[1] and n[0] <= rows[other].sizes["n"][1]
-            if near and (shared := shared_sizes(earlier, row)):
-                hidden = shared == reachable_sizes(row.op, row.sizes) and earlier.layout in (None, row.layout)
-                fault = "is unreachable, as it wholly overlaps" if hidden else "overlaps"
-                cause = f"this row {fault} the row at {earlier.origin} ({describe_sizes(shared)})"
-                faults.setdefault(max(index, other), f"{row.origin}: {cause}")
-        spanning.append(index)
-    return list(faults.values())
+def row_notes(rows: Sequence[Row]) -> Iterator[str]:
+    """For each sound row whose config does not run as it is written: what changes, and why."""
+    for row in rows:
+        route, target = route_of(row), named_target(row.arch)
+        decisions = (Decision(route, route.configure(row.config, p, target), row) for p in row_problems(row))
+        if note := next(filter(None, (decision.config_note for decision in decisions)), None):
+            yield f"{row.origin}: note: {note}"

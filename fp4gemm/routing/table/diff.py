@@ -1,6 +1,8 @@
 """The shapes that two tables route differently."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fp4gemm.backends.registry import named_target
@@ -8,8 +10,12 @@ from fp4gemm.backends.route import Choice
 from fp4gemm.format.layouts import LAYOUTS
 from fp4gemm.format.tensor import prepared_layout
 from fp4gemm.routing.router import decide
-from fp4gemm.routing.table.checks import Sizes, problem_at, reachable_sizes, shared_sizes, sizes_outside
+from fp4gemm.routing.table.checks import problem_at
+from fp4gemm.routing.table.ranges import RowIndex, Sizes, reachable_sizes, sizes_meet, sizes_outside
 from fp4gemm.routing.table.row import Row
+
+# Rows that cross like the lines of a grid make a number of pieces that is the square of theirs.
+MOST_OVERLAPS = 100_000
 
 
 @dataclass(frozen=True)
@@ -36,56 +42,82 @@ class Change:
 
 def changes(old: Sequence[Row], new: Sequence[Row]) -> list[Change]:
     """Where a row's route or config takes over from, or gives way to, another's or the rule's."""
+    sections: dict[Hashable, tuple[list[Row], list[Row]]] = {row.section: ([], []) for row in (*new, *old)}
+    for side, rows in enumerate((old, new)):
+        for row in rows:
+            sections[row.section][side].append(row)
     found = []
-    for section in dict.fromkeys((row.arch, row.op, row.precision) for row in (*new, *old)):
-        tables = [
-            [row for row in rows if (row.arch, row.op, row.precision) == section] for rows in (old, new)
+    for tables in sections.values():
+        layouts: list[str | None] = (
+            [*LAYOUTS] if any(row.layout for rows in tables for row in rows) else [None]
+        )
+        by_layout = [
+            list(_changes_in(_in_force(tables[0], layout), _in_force(tables[1], layout), layout))
+            for layout in layouts
         ]
-        by_layout = {
-            layout: list(_changes_in(_in_force(tables[0], layout), _in_force(tables[1], layout), layout))
-            for layout in (LAYOUTS if any(row.layout for rows in tables for row in rows) else [None])
-        }
-        found += sorted(_joined(by_layout), key=lambda change: list(change.sizes.values())[::-1])
+        found += sorted(_joined(by_layout), key=lambda change: _cutting_order(change.sizes))
     return found
 
 
 def _in_force(rows: list[Row], layout: str | None) -> list[Row]:
     """The rows for one layout, each cut back to what no earlier one has taken."""
-    pieces: list[Row] = []
-    for row in rows:
-        if row.layout in (None, layout):
-            pieces += [replace(row, sizes=sizes) for sizes in _uncovered(row, pieces)]
-    return pieces
+    rows = [row for row in rows if row.layout in (None, layout)]
+    return [
+        replace(row, sizes=sizes)
+        for row, earlier in _with_overlaps(rows, rows)
+        for sizes in _uncovered(row, earlier)
+    ]
 
 
-def _uncovered(row: Row, others: list[Row]) -> list[Sizes]:
-    left = list(filter(None, [reachable_sizes(row.op, row.sizes)]))
-    for other in others:
-        if shared_sizes(row, other):
-            cuts = (
-                reachable_sizes(row.op, piece) for box in left for piece in sizes_outside(box, other.sizes)
+def _with_overlaps(rows: list[Row], others: list[Row]) -> list[tuple[Row, list[tuple[Row, Sizes]]]]:
+    """Each row with the others that it overlaps. Within one table, only the earlier ones count."""
+    index, found, total = RowIndex(others), [], 0
+    for place, row in enumerate(rows):
+        overlaps = list(index.overlaps(row, before=place if rows is others else math.inf))
+        found.append((row, overlaps))
+        if (total := total + len(overlaps)) > MOST_OVERLAPS:
+            raise ValueError(
+                f"{row.origin}: diff compares at most {MOST_OVERLAPS:,} pairs of rows that overlap"
             )
-            left = list(filter(None, cuts))
-    return left
+    return found
+
+
+def _uncovered(row: Row, overlaps: list[tuple[Row, Sizes]]) -> Iterator[Sizes]:
+    """What is left of the row. Cutting at the middle overlap leaves each piece about half of the rest."""
+    waiting = [(row.sizes, sorted((other.sizes for other, _ in overlaps), key=_cutting_order))]
+    while waiting:
+        piece, cuts = waiting.pop()
+        if sizes := reachable_sizes(row.op, piece):
+            if cuts := [cut for cut in cuts if sizes_meet(sizes, cut)]:
+                waiting += [(rest, cuts) for rest in sizes_outside(sizes, cuts[len(cuts) // 2])]
+            else:
+                yield sizes
+
+
+def _cutting_order(sizes: Sizes) -> list[tuple[int, int]]:
+    return list(sizes.values())[::-1]
 
 
 def _changes_in(old: list[Row], new: list[Row], layout: str | None) -> Iterator[Change]:
-    for before in old:
-        yield from (Change(sizes, layout, before, None) for sizes in _uncovered(before, new))
-        for after in new:
-            if (before.route, before.config) != (after.route, after.config) and (
-                both := shared_sizes(before, after)
-            ):
+    for before, overlaps in _with_overlaps(old, new):
+        yield from (Change(sizes, layout, before, None) for sizes in _uncovered(before, overlaps))
+        for after, both in overlaps:
+            if (before.route, before.config) != (after.route, after.config):
                 yield Change(both, layout, before, after)
-    for after in new:
-        yield from (Change(sizes, layout, None, after) for sizes in _uncovered(after, old))
+    for after, overlaps in _with_overlaps(new, old):
+        yield from (Change(sizes, layout, None, after) for sizes in _uncovered(after, overlaps))
 
 
-def _joined(by_layout: dict[str | None, list[Change]]) -> Iterator[Change]:
+def _joined(by_layout: list[list[Change]]) -> Iterator[Change]:
     """A change that is the same for every layout is listed once."""
-    for index, found in enumerate(by_layout.values()):
+
+    def key(change: Change) -> str:
+        return repr((change.sizes, change.old, change.new))
+
+    layouts_with = Counter(key(change) for found in by_layout for change in found)
+    for index, found in enumerate(by_layout):
         for change in found:
-            if not all(replace(change, layout=layout) in others for layout, others in by_layout.items()):
+            if layouts_with[key(change)] < len(by_layout):
                 yield change
             elif index == 0:
                 yield replace(change, layout=None)

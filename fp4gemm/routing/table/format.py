@@ -1,10 +1,11 @@
-"""A route table's text <-> rows. Reading is strict, and each fault is named with its file and line."""
+"""A route table's text, read into rows. Reading is strict, and each fault is named with its file and line."""
 
 import difflib
+import itertools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
@@ -15,16 +16,24 @@ from fp4gemm.precision import PRECISIONS
 from fp4gemm.problem import Problem
 from fp4gemm.routing.table.row import Row
 
-VERSION = 1
+# Version 2 added `machines`. A table that has none can stay at 1, which every release reads.
+VERSIONS = (1, 2)
+MACHINE_KEYS = ("gpu", "versions")
+MOST_FAULTS = 50
+# Of a table's keys and values, with every alias written out.
+MOST_CHARACTERS = 4_000_000
 SIZE_NAMES = {"linear": ("m", "n", "k"), "moe": ("m", "n", "k", "experts", "top_k")}
 SOURCES = ("measured", "published", "estimated")
+BOM = "\ufeff"
 LARGEST_ROW_SIZE = 2**31 - 1
 _WORDS = {"precision": tuple(PRECISIONS), "layout": tuple(LAYOUTS), "source": SOURCES}
 _FAST_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _DEEPEST = 20
-_MEASUREMENT_KEYS = ("us", "gpu", "versions")
+_LONGEST_CAUSE = 400
+_MEASUREMENT_KEYS = ("us", *MACHINE_KEYS)
 _ARCHITECTURE = re.compile(r"cpu|gfx(908|90a|942|950|1[0-9]{3})|sm_(7[05]|8[0679]|90|1[0-9]{2})")
 _NULL, _BOOL, _MERGE = (f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "merge"))
+_Item = TypeVar("_Item")
 
 
 class TableError(ValueError):
@@ -35,7 +44,14 @@ class TableError(ValueError):
         self.faults = faults
 
     def __str__(self) -> str:
-        return "\n".join(self.faults)
+        more = ["and more faults, which are not listed"] * (len(self.faults) > MOST_FAULTS)
+        return "\n".join(self.faults[:MOST_FAULTS] + more)
+
+
+def clipped(cause: object) -> str:
+    """A message without its middle, if it quotes something very long."""
+    text, half = str(cause), _LONGEST_CAUSE // 2
+    return text if len(text) <= _LONGEST_CAUSE else f"{text[:half]} ... {text[-half:]}"
 
 
 def sizes_of(problem: Problem) -> dict[str, int]:
@@ -58,38 +74,58 @@ def check_architecture(arch: str) -> None:
         raise ValueError(unknown_name("architecture", arch, [*NATIVE_BACKENDS, "cpu"]))
 
 
-def compose_table(content: bytes, name: str, loader: Any = _FAST_LOADER) -> tuple[yaml.Node, str, str]:
-    """A table's YAML nodes, the text that their marks index, and its encoding."""
+def compose_table(content: bytes, name: str) -> tuple[yaml.Node, str, str]:
+    """A table's YAML nodes, the text that their marks index, and its encoding. The text has no BOM."""
     try:
         encoding = str(yaml.reader.Reader(content).encoding)
-        text = content.decode(encoding)
+        text = content.decode(encoding).removeprefix(BOM)
         # YAML forbids tabs, which editors put in, and no-break spaces, which come with pasting.
         # One space for each moves no mark.
         spaced = re.sub("[\t\xa0]", " ", text)
-        _check_depth(spaced)
-        root = yaml.compose(spaced, loader)
+        _check_extent(spaced)
+        root = yaml.compose(spaced, _FAST_LOADER)
     except yaml.MarkedYAMLError as error:
         line, opened = error.problem_mark.line if error.problem_mark else 0, error.context_mark
         cause = f"{error.problem} ({error.context}, from line {opened.line + 1})" if opened else error.problem
         if re.match(r" *\t", "".join(text.splitlines()[line : line + 1])):
             cause = f"{cause}; this line is indented with a tab, so indent it as the lines above it are"
-        raise TableError([f"{name}:{line + 1}: {cause}"]) from None
+        raise TableError([f"{name}:{line + 1}: {clipped(cause)}"]) from None
     except (yaml.reader.ReaderError, UnicodeDecodeError) as error:
         line = content[: error.start if isinstance(error, ValueError) else error.position].count(b"\n")
         raise TableError([f"{name}:{line + 1}: this is not UTF-8 text ({error.reason})"]) from None
     if root is None:
-        raise TableError([f"{name}:1: the file is empty; a table starts with 'version: {VERSION}'"])
+        raise TableError([f"{name}:1: the file is empty; a table starts with 'version: 1'"])
     return root, text, encoding
 
 
-def _check_depth(text: str) -> None:
-    """libyaml composes by recursion, with no limit of its own."""
-    depth = 0
+def _check_extent(text: str) -> None:
+    """libyaml composes by recursion with no limit of its own, and aliases multiply what there is to read."""
+    characters = 0
+    anchored: dict[str | None, int] = {}
+    unclosed: list[tuple[str | None, int]] = []
+    event: Any
     for event in yaml.parse(text, _FAST_LOADER):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > _DEEPEST:
-            mark: Any = event.start_mark
-            raise yaml.MarkedYAMLError(problem="exceeded a table's nesting depth", problem_mark=mark)
+        if isinstance(event, yaml.ScalarEvent):
+            anchored[event.anchor] = len(event.value) + 2  # and its separator
+            characters += anchored[event.anchor]
+        elif isinstance(event, yaml.AliasEvent):
+            characters += anchored.get(event.anchor, 0)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            anchored[event.anchor] = MOST_CHARACTERS  # An alias of it from inside has no end.
+            unclosed.append((event.anchor, characters))
+            characters += 2
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = unclosed.pop()
+            anchored[anchor] = characters - start
+        if len(unclosed) > _DEEPEST:
+            raise yaml.MarkedYAMLError(
+                problem="exceeded a table's nesting depth", problem_mark=event.start_mark
+            )
+        if characters > MOST_CHARACTERS:
+            limit = (
+                f"with its aliases written out, a route table may hold at most {MOST_CHARACTERS:,} characters"
+            )
+            raise yaml.MarkedYAMLError(problem=limit, problem_mark=event.start_mark)
 
 
 class TableReader:
@@ -98,46 +134,50 @@ class TableReader:
     def __init__(self, root: yaml.Node, name: str) -> None:
         self.name = name
         self.rows: list[tuple[Row, yaml.Node]] = []
+        self.machines: dict[str, dict[str, str | float]] = {}
         self.faults: list[str] = []
         with self._noting_faults():
             sections = self._mapping(root, "a route table")
             self._check_version(root, sections.pop("version", None))
-            for key, ops in sections.values():
+            if "machines" in sections:
+                self._read_machines(sections.pop("machines")[1])
+            for key, ops in self._until_enough_faults(sections.values()):
                 with self._noting_faults():
                     self._read_architecture(key, ops)
 
     def _check_version(self, root: yaml.Node, entry: tuple[yaml.Node, yaml.Node] | None) -> None:
         if entry is None:
-            self.faults += self._fault(root, f"'version: {VERSION}' is missing").faults
-        elif (version := self._scalar(entry[1], "version")) != VERSION:
-            raise self._fault(entry[1], f"version is {version!r}; this fp4gemm reads version {VERSION}")
+            self.faults += self._fault(root, "'version: 1' is missing").faults
+        elif (version := self._scalar(entry[1], "version")) not in VERSIONS:
+            raise self._fault(
+                entry[1], f"version is {version!r}; this fp4gemm reads up to version {VERSIONS[-1]}"
+            )
+
+    def _read_machines(self, node: yaml.Node) -> None:
+        for name, (_, machine) in self._mapping(node, "machines").items():
+            values = self._values(machine, "a machine", MACHINE_KEYS)
+            self.machines[name] = {key: self._measured(value, key) for key, value in values.items()}
 
     def _read_architecture(self, arch: yaml.Node, ops: yaml.Node) -> None:
         try:
             check_architecture(arch.value)
         except ValueError as error:
             raise self._fault(arch, str(error)) from None
-        for op, (key, entries) in self._mapping(ops, arch.value).items():
+        for op, (key, entries) in self._until_enough_faults(self._mapping(ops, arch.value).items()):
             with self._noting_faults():
                 if op not in SIZE_NAMES:
                     raise self._fault(key, unknown_name("op", op, SIZE_NAMES))
                 if entries.tag != _NULL and not isinstance(entries, yaml.SequenceNode):
                     raise self._fault(entries, f"{op} must be a list of rows, each starting with '- '")
-                for entry in entries.value if entries.tag != _NULL else ():
+                for entry in self._until_enough_faults(entries.value if entries.tag != _NULL else ()):
                     with self._noting_faults():
                         self.rows.append((self._read_row(arch.value, op, entry), entry))
 
     def _read_row(self, arch: str, op: str, node: yaml.Node) -> Row:
-        entries = self._mapping(node, "a row")
         required = (*SIZE_NAMES[op], "route")
-        known = (*required, "config", *_WORDS, *_MEASUREMENT_KEYS)
-        for name, (key, _) in entries.items():
-            if name not in known:
-                spaceless = f"write a space after the colon in {name!r}"
-                raise self._fault(key, spaceless if ":" in name else unknown_name("key", name, known))
-        if missing := [name for name in required if name not in entries]:
+        values = self._values(node, "a row", (*required, "config", *_WORDS, "machine", *_MEASUREMENT_KEYS))
+        if missing := [name for name in required if name not in values]:
             raise self._fault(node, f"this {op} row lacks {', '.join(missing)}")
-        values = {name: value for name, (_, value) in entries.items()}
         words: dict[str, Any] = {name: self._word(values[name], name) for name in _WORDS if name in values}
         options = self._mapping(values["config"], "config") if "config" in values else {}
         return Row(
@@ -147,11 +187,27 @@ class TableReader:
             str(self._scalar(values["route"], "route")),
             {name: self._scalar(value, name) for name, (_, value) in options.items()},
             origin=f"{self.name}:{node.start_mark.line + 1}",
-            measurement={
-                name: self._measured(values[name], name) for name in _MEASUREMENT_KEYS if name in values
-            },
+            measurement=self._measurement(values),
             **words,
         )
+
+    def _measurement(self, values: dict[str, yaml.Node]) -> dict[str, str | float]:
+        own = {name: self._measured(values[name], name) for name in _MEASUREMENT_KEYS if name in values}
+        if (node := values.get("machine")) is None:
+            return own
+        if own.keys() & MACHINE_KEYS:
+            raise self._fault(node, "a row that names a machine takes its gpu and versions from `machines`")
+        if (name := self._measured(node, "machine")) not in self.machines:
+            raise self._fault(node, unknown_name("machine", str(name), self.machines))
+        return own | self.machines[str(name)]
+
+    def _values(self, node: yaml.Node, what: str, known: Collection[str]) -> dict[str, yaml.Node]:
+        entries = self._mapping(node, what)
+        for name, (key, _) in entries.items():
+            if name not in known:
+                spaceless = f"write a space after the colon in {name!r}"
+                raise self._fault(key, spaceless if ":" in name else unknown_name("key", name, known))
+        return {name: value for name, (_, value) in entries.items()}
 
     def _size(self, node: yaml.Node, name: str) -> tuple[int, int]:
         ends = [
@@ -203,7 +259,10 @@ class TableReader:
         return entries
 
     def _fault(self, node: yaml.Node, cause: str) -> TableError:
-        return TableError([f"{self.name}:{node.start_mark.line + 1}: {cause}"])
+        return TableError([f"{self.name}:{node.start_mark.line + 1}: {clipped(cause)}"])
+
+    def _until_enough_faults(self, items: Iterable[_Item]) -> Iterator[_Item]:
+        return itertools.takewhile(lambda _: len(self.faults) <= MOST_FAULTS, items)
 
     @contextmanager
     def _noting_faults(self) -> Iterator[None]:
@@ -219,17 +278,3 @@ def flow_text(fields: Any) -> str:
 
 def describe_choice(route: str, config: Config) -> str:
     return f"{route} {flow_text(dict(config))}" if config else route
-
-
-def row_lines(row: Row) -> list[str]:
-    """A row as a table holds it: one line, and a second for its measurement."""
-    fields: dict[str, Any] = {
-        name: low if low == high else [low, high] for name, (low, high) in row.sizes.items()
-    }
-    optional = {"precision": row.precision != "a4w4" and row.precision, "layout": row.layout}
-    optional |= {"route": row.route, "config": dict(row.config)}  # type: ignore[dict-item]
-    fields |= {name: value for name, value in optional.items() if value}
-    source = {"source": row.source, **row.measurement}
-    if not row.measurement:
-        return [flow_text(fields | source)]
-    return [f"{flow_text(fields)[:-1]},", f" {flow_text(source)[1:]}"]

@@ -22,9 +22,14 @@ class Row:
     # What a measured row was measured on: its time in `us`, the `gpu` and the `versions`.
     measurement: dict[str, str | float] = field(default_factory=dict)
 
+    @property
+    def section(self) -> tuple[str, str, str]:
+        """Rows of different sections never match the same problem."""
+        return self.arch, self.op, self.precision
+
     def matches(self, problem: Problem, arch: str) -> bool:
         return (
-            (self.arch, self.op, self.precision) == (arch, problem.op, problem.precision)
+            self.section == (arch, problem.op, problem.precision)
             and self.layout in (None, problem.layout)
             and all(low <= getattr(problem, name) <= high for name, (low, high) in self.sizes.items())
         )
