@@ -37,7 +37,7 @@ def forbid_compiling():
     from triton import knobs
 
     def misses():
-        hopper = sys.modules.get("fp4gemm.backends.sm90.runtime")
+        hopper = sys.modules.get("fp4gemm.backends.sm90.compiler")
         return _load_hip_quantizer.cache_info().misses, hopper and hopper.compile_cubin.cache_info().misses
 
     def refuse(*, src, **_):

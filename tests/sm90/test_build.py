@@ -11,10 +11,9 @@ import triton
 
 import fp4gemm
 from fp4gemm import Choice, LinearProblem, MoeProblem, SwiGLU
-from fp4gemm.backends.sm90 import runtime
 from fp4gemm.backends.sm90.builders import compile_route
-from fp4gemm.backends.sm90.geometry import REGISTERS_PER_LANE
-from fp4gemm.backends.sm90.launchers.dense import direct_specs
+from fp4gemm.backends.sm90.compiler import compile_cubin
+from fp4gemm.backends.sm90.geometry.chip import REGISTERS_PER_LANE
 from fp4gemm.format.layouts import ceil_div
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
@@ -67,7 +66,7 @@ def test_wgmmas_have_their_type_and_overlap(route, operand, tmp_path):
     ],
 )
 def test_a_kernel_starts_with_the_registers_that_its_warps_trade(config, tmp_path):
-    """With fewer, the multiplying warps would wait for ever for theirs."""
+    """With fewer, the consumer warps would wait for ever for theirs."""
     text = dict(disassembled(dense(512, 8192, 8192), Choice("two_pass", config), tmp_path))["gemm"]
     warpgroups = (config["block_n"] // 64 + 1) * config.get("resident", 1)
     assert "USETMAXREG" in text
@@ -119,7 +118,7 @@ def test_teams_are_refused_without_sums():
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        ({"block_n": 256, "groups_k": 2}, "8 multiplying warpgroups"),
+        ({"block_n": 256, "groups_k": 2}, "8 consumer warpgroups"),
         ({"block_m": 256, "block_n": 256}, "registers"),
         ({"block_m": 128, "steps": 2, "stages": 32}, "shared memory"),
         ({"ahead": True, "stages": 1, "steps": 1}, "hold 2 at once"),
@@ -132,22 +131,11 @@ def test_an_impossible_config_is_refused_with_its_reason(config, reason):
         fp4gemm.resolve(dense(64, 4096, 4096), "sm_90", route=Choice("two_pass", config))
 
 
-def test_binaries_are_kept_on_disk_and_a_compile_error_is_shown(tmp_path, monkeypatch):
-    monkeypatch.setenv("FP4GEMM_CACHE", str(tmp_path))
-    problem = dense(1, 24, 96)
-    (spec,) = direct_specs(problem, **fp4gemm.resolve(problem, "sm_90", route="direct").config)
-    uncached = runtime.compile_cubin.__wrapped__
-    cubin = uncached(spec.name, spec.config)
-    (saved,) = tmp_path.iterdir()
-    assert saved.read_bytes() == cubin
+def test_a_compile_error_is_shown():
     with pytest.raises(RuntimeError, match=r"direct\.cu does not compile"):
-        uncached(spec.name, "")
-    monkeypatch.setattr(runtime, "_run_nvrtc", None)
-    assert uncached(spec.name, spec.config) == cubin
+        compile_cubin("direct", "")
 
 
-def test_an_unwritable_cache_is_named(tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("FP4GEMM_CACHE", str(tmp_path / "file" / "cache"))
-    with pytest.raises(OSError, match="set FP4GEMM_CACHE"):
-        compile_route("direct", dense(1, 24, 64), fp4gemm.resolve(dense(1, 24, 64), "sm_90").config)
+def test_the_rules_work_does_not_grow_with_m():
+    """A loop over M's tiles would not end."""
+    assert fp4gemm.resolve(dense(2**60, 4096, 4096), "sm_90").route == "two_pass"

@@ -33,9 +33,9 @@ def build_two_stage(problem: MoeProblem, target: Target, **config: Any) -> MoeLa
 
 def compile_route(name: str, problem: Problem, config: Config) -> dict[str, bytes]:
     """The machine code of each kernel that a route launches with a complete config. This needs no GPU."""
+    from fp4gemm.backends.sm90.compiler import compile_cubin
     from fp4gemm.backends.sm90.launchers.dense import direct_specs, split_k_specs, two_pass_specs
     from fp4gemm.backends.sm90.launchers.moe import two_stage_specs
-    from fp4gemm.backends.sm90.runtime import compile_cubin
 
     specs: dict[str, Any] = {
         "direct": direct_specs,

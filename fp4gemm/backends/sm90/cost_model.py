@@ -1,47 +1,94 @@
-"""Estimates how long a dense tiling takes on sm_90, so that the rule can pick among tilings.
+"""Estimates how long a dense tiling takes on an H100, so that the rule can pick among tilings.
 
-The constants are microseconds, fitted to 1,200 cold timings of 52 shapes on an H100. They rank tilings well,
-and are no prediction of a time.
+It ranks tilings well, and is no prediction of a time. `python -m fp4gemm.tune.fit_sm90` fits its constants.
 """
 
-from fp4gemm.backends.sm90.geometry import Pipeline
-from fp4gemm.backends.sm90.layout import PIECE_BYTES
+from typing import NamedTuple
+
+from fp4gemm.backends.sm90.geometry.dense import DensePipeline, FusedPipeline
+from fp4gemm.backends.sm90.layout import STEP
 from fp4gemm.format.layouts import ceil_div
 from fp4gemm.problem import LinearProblem
 from fp4gemm.target import Target
 
 # The share of the SMs that clusters of each size can fill, since a cluster stays within one group of SMs.
 _CLUSTER_FILL = {1: 1.0, 2: 1.0, 3: 0.85, 4: 0.91, 5: 0.84, 6: 0.78, 7: 0.8, 8: 0.91}
+_MEGABYTES_PER_WEIGHT = 0.53e-6
+# Computing and reading weights overlap, but not perfectly: they add as a norm of this order.
+_OVERLAP_NORM = 4
+
+
+class Costs(NamedTuple):
+    """In microseconds, unless a comment gives another unit."""
+
+    # A step of K for a warpgroup alone: decoding, multiplying one token, and its share of a stage's wait.
+    decode_alone: float = 0.035
+    token_alone: float = 0.0013
+    stage_wait: float = 0.16
+    # The first two, for each of the warpgroups that share an SM.
+    decode_shared: float = 0.07
+    token_shared: float = 0.0011
+    decode_16_bit_ratio: float = 1.7
+    # Bytes a microsecond from L2 to one SM, with the rest idle and with all busy.
+    l2_rate_idle: float = 90_000
+    l2_rate_busy: float = 60_000
+    # split_k: until its first load of x, each run of x that a warp prepares, and until its first weights.
+    fused_start: float = 1.25
+    fused_run: float = 0.097
+    fused_memory_start: float = 3.1
+    # two_pass: until its first tokens, each value of x that it prepares, and until its first weights.
+    two_pass_start: float = 3.5
+    two_pass_value: float = 1.3e-6
+    two_pass_memory_start: float = 3.7
+    # Megabytes a microsecond from memory: in all, and to one block.
+    memory_rate: float = 2.7
+    block_memory_rate: float = 0.052
+    # The epilogue: a token of a warpgroup, the ratio added by each part of a split K, and a cluster's sum.
+    store_token: float = 0.0051
+    part_ratio: float = 1.1
+    cluster_sum: float = 0.44
+
+
+H100_COSTS = Costs()
 
 
 def blocks_at_once(target: Target, resident: int, cluster: int) -> int:
     return int(target.compute_units * resident * _CLUSTER_FILL[cluster])
 
 
-def estimated_us(problem: LinearProblem, pipeline: Pipeline, target: Target) -> float:
+def estimated_us(
+    problem: LinearProblem, pipeline: DensePipeline, target: Target, costs: Costs = H100_COSTS
+) -> float:
     blocks = ceil_div(problem.m, pipeline.block_m) * ceil_div(problem.n, pipeline.block_n) * pipeline.splits
     waves = ceil_div(blocks, max(blocks_at_once(target, pipeline.resident, pipeline.splits), 1))
     neighbours = min(ceil_div(blocks, target.compute_units), pipeline.resident)
-    groups_on_sm = pipeline.groups * neighbours
-    # In 16 bits, decoding takes longer and the tensor cores run at half the rate.
-    decode, tokens = (1.0, pipeline.width) if pipeline.fp8 else (1.7, 2 * pipeline.width)
+    step = _step_us(pipeline, neighbours, min(blocks / target.compute_units, 1), costs)
+    k_loop = pipeline.tile_stages * pipeline.steps * step
 
-    step_alone = 0.035 * decode + 0.0013 * tokens + 0.16 / pipeline.steps
-    step_shared = groups_on_sm * (0.07 * decode + 0.0011 * tokens)
-    token_bytes = 0 if pipeline.fused else 128 * tokens
-    step_bytes = neighbours * pipeline.groups_k * (token_bytes + 2 * PIECE_BYTES * pipeline.groups_n)
-    step_from_l2 = step_bytes / max(60_000, 90_000 * (1 - blocks / target.compute_units / 3))
-    k_loop = pipeline.tile_stages * pipeline.steps * max(step_alone, step_shared, step_from_l2)
-    if pipeline.fused:
-        compute = 1.25 + waves * (k_loop + 0.097 * pipeline.warp_runs * groups_on_sm)
+    memory_rate = min(costs.memory_rate, costs.block_memory_rate * blocks)
+    memory = _MEGABYTES_PER_WEIGHT * problem.n * problem.k / memory_rate
+    if isinstance(pipeline, FusedPipeline):
+        preparing = costs.fused_run * pipeline.warp_runs * pipeline.groups * neighbours
+        compute = costs.fused_start + waves * (k_loop + preparing)
+        memory += costs.fused_memory_start
     else:
-        compute = 3.5 + 1.3e-6 * problem.m * problem.k + waves * k_loop
+        compute = costs.two_pass_start + costs.two_pass_value * problem.m * problem.k + waves * k_loop
+        memory += costs.two_pass_memory_start
 
-    megabytes_per_us = min(2.7, 0.052 * blocks)
-    memory = (3.1 if pipeline.fused else 3.7) + 0.53e-6 * problem.n * problem.k / megabytes_per_us
-    summing = 1 + 1.1 * pipeline.groups_k if pipeline.is_split else 1
-    epilogue = 0.0051 * pipeline.width * pipeline.groups_n * neighbours * summing + 0.44 * (
-        pipeline.splits > 1
+    summing = 1 + costs.part_ratio * pipeline.groups_k * pipeline.is_split
+    epilogue = costs.store_token * pipeline.width * pipeline.groups_n * neighbours * summing
+    epilogue += costs.cluster_sum * (pipeline.splits > 1)
+    return (compute**_OVERLAP_NORM + memory**_OVERLAP_NORM) ** (1 / _OVERLAP_NORM) + waves * epilogue
+
+
+def _step_us(pipeline: DensePipeline, neighbours: int, busy_share: float, costs: Costs) -> float:
+    """A step is bound by one warpgroup's latency, by the SM's throughput, or by L2."""
+    # In 16 bits, decoding takes longer and the tensor cores run at half the rate.
+    decode, tokens = 1 if pipeline.fp8 else costs.decode_16_bit_ratio, pipeline.width * pipeline.operand_bytes
+    alone = costs.decode_alone * decode + costs.token_alone * tokens + costs.stage_wait / pipeline.steps
+    shared = pipeline.groups * neighbours * (costs.decode_shared * decode + costs.token_shared * tokens)
+    token_bytes = 0 if isinstance(pipeline, FusedPipeline) else pipeline.groups_k * STEP * tokens
+    l2_rate = costs.l2_rate_idle + (costs.l2_rate_busy - costs.l2_rate_idle) * busy_share
+    return max(
+        alone, shared, neighbours * (token_bytes + pipeline.stage_weight_bytes / pipeline.steps) / l2_rate
     )
-    # The two overlap, but not perfectly.
-    return (compute**4 + memory**4) ** 0.25 + waves * epilogue

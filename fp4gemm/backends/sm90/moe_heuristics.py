@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from fp4gemm.backends.route import Config
 from fp4gemm.backends.sm90.cost_model import blocks_at_once
+from fp4gemm.backends.sm90.geometry.moe import down_pipeline, gate_up_pipeline
 from fp4gemm.backends.sm90.layout import STEP
 from fp4gemm.backends.sm90.linear_heuristics import first_sound, smallest_holding
-from fp4gemm.backends.sm90.pipelines import moe_pipeline
 from fp4gemm.format.layouts import ceil_div
 from fp4gemm.problem import CHUNK_TOKENS, MoeProblem
 from fp4gemm.target import Target
@@ -38,34 +38,35 @@ def complete_two_stage(given: Config, problem: MoeProblem, target: Target) -> Co
 
 
 def _blocks(given: Config, problem: MoeProblem, target: Target) -> Config:
-    """A tile holds nearly every routed expert's tokens, and is wide enough for a shared expert's."""
+    """A tile holds nearly every routed expert's tokens, and is large enough for a shared expert's."""
     load = problem.m * problem.top_k / problem.experts
     wanted = min(max(load + 2 * load**0.5, 32 if problem.m <= 256 else 64), problem.m)
     block_m = given.get("block_m", smallest_holding(wanted, (8, 16, 32, 48, 64, 96, 128, 144, 160)))
     shared = {"block_m": block_m, "fp8": True, "sort_threads": 512}
 
-    def stage_config(stage: str, blocks: Iterable[Config]) -> Config:
-        lengths = (2, 1) if (problem.k if stage == "up" else problem.n) > STEP else (1,)
+    def gemm_config(gemm: str, blocks: Iterable[Config]) -> Config:
+        k, pipeline = (problem.k, gate_up_pipeline) if gemm == "up" else (problem.n, down_pipeline)
+        lengths = (2, 1) if k > STEP else (1,)
         options = (
             {**block, "steps": steps, "resident": 1, "evict": load <= 2 * block_m}
             for block in blocks
             for steps in lengths
         )
         configs = (
-            {**shared, **{f"{stage}_{name}": value for name, value in option.items()}, **given}
+            {**shared, **{f"{gemm}_{name}": value for name, value in option.items()}, **given}
             for option in options
         )
-        return first_sound(configs, lambda config: moe_pipeline(problem, config, stage))
+        return first_sound(configs, lambda config: pipeline(problem, config))
 
-    # With few jobs, narrow ones keep the last round short.
+    # With few jobs, small ones keep the last round short.
     jobs = min(problem.experts, problem.m * problem.top_k) * problem.n // 64
-    narrow, wide = {"block_n": 64, "groups_k": 2}, {"block_n": 128, "groups_k": 1}
-    up = stage_config(
-        "up", [narrow, wide] if block_m <= 64 and jobs < 5 * target.compute_units else [wide, narrow]
+    small, large = {"block_n": 64, "groups_k": 2}, {"block_n": 128, "groups_k": 1}
+    up = gemm_config(
+        "up", [small, large] if block_m <= 64 and jobs < 5 * target.compute_units else [large, small]
     )
     # Teams hide one another's epilogues, but need a ring that holds a whole tile for each.
     shapes = [(128, 1), (64, 1)] if given.get("down_turns") == 0 else [(64, 3), (64, 2), (128, 1)]
-    down = stage_config("down", [{"block_n": block_n, "teams": teams} for block_n, teams in shapes])
+    down = gemm_config("down", [{"block_n": block_n, "teams": teams} for block_n, teams in shapes])
     column_tiles = ceil_div(problem.k, down["down_block_n"])
     fitting = [
         turns

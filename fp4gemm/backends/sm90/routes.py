@@ -10,7 +10,13 @@ from fp4gemm.backends.sm90.builders import (
     build_two_stage,
     compile_route,
 )
-from fp4gemm.backends.sm90.geometry import MOST_STAGES, shared_limit
+from fp4gemm.backends.sm90.geometry.dense import (
+    DensePipeline,
+    FusedPipeline,
+    direct_fault,
+)
+from fp4gemm.backends.sm90.geometry.moe import down_pipeline, gate_up_pipeline
+from fp4gemm.backends.sm90.geometry.pipeline import MOST_STAGES
 from fp4gemm.backends.sm90.layout import HOPPER
 from fp4gemm.backends.sm90.linear_heuristics import (
     complete_direct,
@@ -19,17 +25,15 @@ from fp4gemm.backends.sm90.linear_heuristics import (
     linear_rule,
 )
 from fp4gemm.backends.sm90.moe_heuristics import MOST_SLABS, complete_two_stage
-from fp4gemm.backends.sm90.pipelines import dense_pipeline, direct_shared_bytes, moe_pipelines
 from fp4gemm.backends.sm90.search import (
     direct_candidates,
     direct_variations,
-    split_k_candidates,
     split_k_variations,
-    two_pass_candidates,
     two_pass_variations,
     two_stage_candidates,
     two_stage_variations,
 )
+from fp4gemm.backends.sm90.tilings import split_k_tilings, two_pass_tilings
 from fp4gemm.problem import (
     ANY_BIAS,
     ANY_DTYPE_AND_ROUNDING,
@@ -41,7 +45,7 @@ from fp4gemm.problem import (
 )
 from fp4gemm.target import Target
 
-LONGEST_STAGED_ROW = 1 << 17  # a block holds a whole token in registers
+LONGEST_TOKEN = 1 << 17  # a block holds a whole token in registers
 LONGEST_SPLIT_K = 1 << 16
 _SUPPORTS = {"precision": ("a4w4", "a16w4"), "layout": ("hopper",), **ANY_DTYPE_AND_ROUNDING}
 _FLAG = (False, True)
@@ -86,10 +90,10 @@ _TWO_STAGE_OPTIONS = {
 }
 
 
-def _staging_limits(problem: Problem, target: Target) -> str | None:
+def _token_limits(problem: Problem, target: Target) -> str | None:
     longest = max(problem.k, problem.n) if isinstance(problem, MoeProblem) else problem.k
-    if longest > LONGEST_STAGED_ROW:
-        return f"it stages rows of at most {LONGEST_STAGED_ROW} values, and these have {longest}"
+    if longest > LONGEST_TOKEN:
+        return f"it prepares rows of at most {LONGEST_TOKEN} values, and these have {longest}"
     return None
 
 
@@ -100,24 +104,20 @@ def _split_k_limits(problem: LinearProblem, target: Target) -> str | None:
 
 
 def _rejects_direct(config: Config, problem: LinearProblem, target: Target) -> str | None:
-    if (warps := config["block_n"] // 16 * config["warps_k"]) > 32:
-        return f"it has {warps} warps, and the most is 32"
-    if (needed := direct_shared_bytes(config)) > shared_limit(1):
-        return f"it needs {needed} bytes of shared memory, and has {shared_limit(1)}"
-    return None
+    return direct_fault(config)
 
 
 def _rejects_two_pass(config: Config, problem: LinearProblem, target: Target) -> str | None:
-    return dense_pipeline(problem, config, "gemm").fault()
+    return DensePipeline.of(problem, problem.k, config).fault()
 
 
 def _rejects_split_k(config: Config, problem: LinearProblem, target: Target) -> str | None:
-    return dense_pipeline(problem, config, "fused").fault()
+    return FusedPipeline.of(problem, problem.k, config).fault()
 
 
 def _rejects_two_stage(config: Config, problem: MoeProblem, target: Target) -> str | None:
-    for name, pipeline in zip(("gate/up", "down"), moe_pipelines(problem, config), strict=True):
-        if fault := pipeline.fault():
+    for name, pipeline in ("gate/up", gate_up_pipeline), ("down", down_pipeline):
+        if fault := pipeline(problem, config).fault():
             return f"in the {name} kernel, {fault}"
     return None
 
@@ -143,7 +143,7 @@ SPLIT_K = Route(
     options=_SPLIT_K_OPTIONS,
     complete=complete_split_k,
     rejects=_rejects_split_k,
-    candidates=split_k_candidates,
+    candidates=split_k_tilings,
     variations=split_k_variations,
     precompile=functools.partial(compile_route, "split_k"),
 )
@@ -152,11 +152,11 @@ TWO_PASS = Route(
     name="two_pass",
     build=build_two_pass,
     supports=_SUPPORTS | ANY_BIAS,
-    limits=_staging_limits,
+    limits=_token_limits,
     options=_TWO_PASS_OPTIONS,
     complete=complete_two_pass,
     rejects=_rejects_two_pass,
-    candidates=two_pass_candidates,
+    candidates=two_pass_tilings,
     variations=two_pass_variations,
     precompile=functools.partial(compile_route, "two_pass"),
 )
@@ -165,7 +165,7 @@ TWO_STAGE = Route(
     name="two_stage",
     build=build_two_stage,
     supports=_SUPPORTS | ANY_MOE_OPERANDS,
-    limits=_staging_limits,
+    limits=_token_limits,
     options=_TWO_STAGE_OPTIONS,
     complete=complete_two_stage,
     rejects=_rejects_two_stage,

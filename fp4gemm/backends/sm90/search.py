@@ -35,26 +35,6 @@ def direct_variations(config: Config, problem: LinearProblem, target: Target) ->
     yield {**config, "steps": ceil_div(config["steps"], 2)}
 
 
-def split_k_candidates(problem: LinearProblem, target: Target) -> Iterator[Config]:
-    sizes = [size for size in (1, 2, 4, 8, 16, 32, 48, 64) if problem.m / 4 <= size < 2 * problem.m]
-    block_ms = sizes[-1:] if problem.m <= 16 else [size for size in sizes if size >= 16]
-    steps = ceil_div(problem.k, STEP)
-    for block_m, block_n, splits in itertools.product(block_ms, (64, 128, 192, 256), range(1, 9)):
-        blocks = ceil_div(problem.m, block_m) * ceil_div(problem.n, block_n) * splits
-        wastes_steps = ceil_div(steps, splits) * (splits - 1) >= steps
-        if wastes_steps or not 0.5 <= blocks / target.compute_units <= 2:
-            continue
-        resident = ceil_div(blocks, target.compute_units)
-        for groups_k in {max(256 // block_n // resident, 1), max(128 // block_n // resident, 1)}:
-            yield {
-                "block_m": block_m,
-                "block_n": block_n,
-                "splits": splits,
-                "groups_k": groups_k,
-                "resident": resident,
-            }
-
-
 def split_k_variations(config: Config, problem: LinearProblem, target: Target) -> Iterator[Config]:
     # Changing the loop changes a stage's size, so the ring's depth is chosen afresh.
     free = {name: value for name, value in config.items() if name != "stages"}
@@ -65,29 +45,6 @@ def split_k_variations(config: Config, problem: LinearProblem, target: Target) -
     for pace in 0, 1300, 1600, 2200:
         yield {**config, "pace": pace}
     yield {**config, "evict": not config["evict"]}
-
-
-def _token_tiles(m: int) -> set[int]:
-    """Widths that cut m tokens into even tiles, with little to spare: the widest few, and all from 128."""
-    counts = range(ceil_div(m, 256), max(ceil_div(m, 128), 8) + 1)
-    widths = sorted({8 if m <= 8 else round_up(ceil_div(m, tiles), 16) for tiles in counts})
-    return {*widths[-4 if m > 64 else -2 if m > 16 else -1 :], *(width for width in widths if width >= 128)}
-
-
-def two_pass_candidates(problem: LinearProblem, target: Target) -> Iterator[Config]:
-    steps = ceil_div(problem.k, STEP)
-    for block_m, block_n, splits in itertools.product(
-        _token_tiles(problem.m), (64, 128, 192, 256), (1, 2, 3, 4, 8)
-    ):
-        blocks = ceil_div(problem.m, block_m) * ceil_div(problem.n, block_n) * splits
-        too_few = blocks < target.compute_units * 0.45 and block_n > 64
-        if too_few or (splits > 1 and (blocks > target.compute_units or steps < 4 * splits)):
-            continue
-        for groups_k in (1, 2, 4) if blocks <= target.compute_units else (1,):
-            tiling = {"block_m": block_m, "block_n": block_n, "splits": splits, "groups_k": groups_k}
-            yield tiling
-            if blocks > target.compute_units and block_n <= 128 and block_m <= 96:
-                yield tiling | {"resident": 2}
 
 
 def two_pass_variations(config: Config, problem: LinearProblem, target: Target) -> Iterator[Config]:
@@ -123,8 +80,8 @@ def two_stage_variations(config: Config, problem: MoeProblem, target: Target) ->
     for block_n, teams in (64, 2), (64, 3), (64, 4), (128, 1), (128, 2), (192, 1):
         yield {**without("down_"), "down_block_n": block_n, "down_teams": teams}
     yield {**without("down_"), "down_turns": 0}
-    for stage, steps in itertools.product(("up", "down"), (1, 2, 3, 4)):
-        yield {**config, f"{stage}_steps": steps}
+    for gemm, steps in itertools.product(("up", "down"), (1, 2, 3, 4)):
+        yield {**config, f"{gemm}_steps": steps}
     for threads in 256, 512, 1024:
         yield {**config, "sort_threads": threads}
     for flag in "up_evict", "down_evict":

@@ -13,7 +13,7 @@ constexpr bool RAGGED_K = K % (STEPS_AT_ONCE * STEP) != 0;
 // A warp's load of x is one step of two tokens. These are whole cache lines, which L2 serves fastest.
 constexpr int TEAM_LOADS = ROUND_STEPS * BLOCK_M / 2, LOADS = ceil_div(TEAM_LOADS, WARPS_N);
 
-using Sum = SplitSum<TOKEN_GROUPS * WARPS_N, WARPS_K, WARPS>;
+using Reduction = SplitKReduction<TOKEN_GROUPS * WARPS_N, WARPS_K, WARPS>;
 
 struct Arguments {
   Weights weights;
@@ -28,7 +28,7 @@ DEVICE int slice_index(int step_and_group, int word, int reader) {
   return (step_and_group * 4 + word) * 32 + (reader ^ 2 * word);
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) direct(const Arguments args) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS) fp4gemm_direct(const Arguments args) {
   extern __shared__ Octet slices[];
   const int lane = lane_id(), warp = threadIdx.x / 32, column_warp = warp % WARPS_N, team = warp / WARPS_N;
   const u32 tile = blockIdx.x;
@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) direct(const Arguments 
   const int first_column = tile % COLUMN_TILES * 16 * WARPS_N, column = first_column + 16 * column_warp;
   const int strip = min(column / STRIP_ROWS, STRIPS - 1), half = column / 16 % 2;
   Octet* slice = slices + team * TEAM_LOADS * 32;
-  const Sum sum{(float4*)(slices + WARPS_K * TEAM_LOADS * 32)};
+  const Reduction reduction{(float4*)(slices + WARPS_K * TEAM_LOADS * 32)};
 
   Octet x[LOADS];
   WeightStep w[ROUND_STEPS];
@@ -87,14 +87,14 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) direct(const Arguments 
 
   UNROLL for (int group = 0; group < TOKEN_GROUPS; group++) {
     const float4 f = team == 0 ? bias.added_to(results[group]) : results[group];
-    if (Sum::PARTS == 1) {
+    if (Reduction::PARTS == 1) {
       store_fragment(args.y, tokens, first_token + 8 * group, column, f);
     } else {
-      sum.put(group * WARPS_N + column_warp, team, f);
+      reduction.put(group * WARPS_N + column_warp, team, f);
     }
   }
-  if (Sum::PARTS > 1) {
-    sum.finish(warp, [&](int fragment, float4 f) {
+  if (Reduction::PARTS > 1) {
+    reduction.finish(warp, [&](int fragment, float4 f) {
       store_fragment(args.y, tokens, first_token + fragment / WARPS_N * 8,
                      first_column + fragment % WARPS_N * 16, f);
     });

@@ -5,13 +5,13 @@
 
 struct DownInputs {
   Weights weights;
-  StagedTokens staged;
+  PreparedTokens prepared;
   Schedule schedule;
   const void* bias;
 };
 
 // What a tile's epilogue needs. A tile can be over sooner than a load, so this arrives with its first stage.
-struct alignas(16) TileNotes {
+struct alignas(16) EpilogueMetadata {
   float factors[BLOCK_M];
   float weights[BLOCK_M];
   int tokens[BLOCK_M];
@@ -30,18 +30,18 @@ struct alignas(16) TileNotes {
   }
 };
 
-// The notes of every tile that the ring can touch, and of those whose epilogues may still be running.
-constexpr int NOTES = ceil_div(STAGES, TILE_STAGES) + TEAMS;
-constexpr int NOTES_END = RING_BYTES + NOTES * sizeof(TileNotes);
+// The metadata of every tile that the ring can touch, and of those whose epilogues may still be running.
+constexpr int METADATA_SLOTS = ceil_div(STAGES, TILE_STAGES) + TEAMS;
+constexpr int METADATA_END = RING_BYTES + METADATA_SLOTS * sizeof(EpilogueMetadata);
 
-struct NotesRing {
+struct MetadataRing {
   const Ring& ring;
   int slot;
 
-  DEVICE TileNotes& next(int stride) {
-    TileNotes& notes = shared_pointer<TileNotes>(ring.base + RING_BYTES)[slot];
-    slot += slot + stride < NOTES ? stride : stride - NOTES;
-    return notes;
+  DEVICE EpilogueMetadata& next(int stride) {
+    EpilogueMetadata& metadata = shared_pointer<EpilogueMetadata>(ring.base + RING_BYTES)[slot];
+    slot += slot + stride < METADATA_SLOTS ? stride : stride - METADATA_SLOTS;
+    return metadata;
   }
 };
 
@@ -51,40 +51,40 @@ DEVICE i64 strip_of(int expert, int column_tile, int i) {
 }
 
 DEVICE void load_tile_tokens(const DownInputs& in, Ring& ring, ExpertTile tile, int column_tile,
-                             TileNotes& notes) {
+                             EpilogueMetadata& metadata) {
   const int rows = max(round_up(tile.count, 8), 8), strip_bytes = 2 * STRIP_ROWS;
   const int info_bytes = min(STRIPS - column_tile * 2 * GROUPS_N, 2 * GROUPS_N) * strip_bytes;
-  const u32 filled = ring.filled(ring.slot);
+  const u32 full_barrier = ring.full_barrier(ring.slot);
   ring.wait_until_empty();
-  notes.tile = tile;
-  barrier_expect(filled, 3 * 4 * rows + info_bytes);
+  metadata.tile = tile;
+  barrier_expect(full_barrier, 3 * 4 * rows + info_bytes);
   auto copy = [&](void* to, const void* from, int bytes) {
-    bulk_copy<false>(shared_address(to), from, bytes, filled);
+    tma_load<false>(shared_address(to), from, bytes, full_barrier);
   };
-  copy(notes.rows, in.weights.rows + strip_of(tile.expert, column_tile, 0) * STRIP_ROWS, info_bytes);
-  copy(notes.factors, in.staged.factors + tile.first_row, 4 * rows);
-  copy(notes.weights, in.schedule.row_weights + tile.first_row, 4 * rows);
-  copy(notes.tokens, in.schedule.row_tokens + tile.first_row, 4 * rows);
-  load_tokens(ring, in.staged, 0, tile.first_row, rows);
+  copy(metadata.rows, in.weights.rows + strip_of(tile.expert, column_tile, 0) * STRIP_ROWS, info_bytes);
+  copy(metadata.factors, in.prepared.factors + tile.first_row, 4 * rows);
+  copy(metadata.weights, in.schedule.row_weights + tile.first_row, 4 * rows);
+  copy(metadata.tokens, in.schedule.row_tokens + tile.first_row, 4 * rows);
+  load_tokens(ring, in.prepared, 0, tile.first_row, rows);
 }
 
-// The loading warps' work. `for_each_job(use)` calls `use(tile, column tile)` for each job of the block.
+// The producer warps' work. `for_each_job(use)` calls `use(tile, column tile)` for each job of the block.
 template <typename ForEachJob>
 DEVICE void load_jobs(const DownInputs& in, Ring& ring, int warp, ForEachJob for_each_job) {
-  become_loader();
+  producer_setmaxnreg();
   // The same lane is elected each time, so it keeps its place in the rings.
-  if (warp == MULTIPLYING_WARPS) {
+  if (warp == CONSUMER_WARPS) {
     Pacer pacer;
     for_each_job([&](ExpertTile tile, int column_tile) {
       if (elect_one())
         load_weights(ring, pacer, in.weights, 0,
                      [&](int i) { return strip_of(tile.expert, column_tile, i); });
     });
-  } else if (warp == MULTIPLYING_WARPS + 1) {
-    NotesRing notes{ring, 0};
+  } else if (warp == CONSUMER_WARPS + 1) {
+    MetadataRing metadata{ring, 0};
     for_each_job([&](ExpertTile tile, int column_tile) {
-      wait_for_previous_kernel();
-      if (elect_one()) load_tile_tokens(in, ring, tile, column_tile, notes.next(1));
+      pdl_wait();
+      if (elect_one()) load_tile_tokens(in, ring, tile, column_tile, metadata.next(1));
     });
   }
 }
@@ -95,17 +95,17 @@ DEVICE int warp_column(int column_tile, int team_warp) { return (column_tile * T
 // results.
 template <typename Finish>
 DEVICE void multiply_job(const DownInputs& in, Ring& ring, int team_warp, int column_tile,
-                         const TileNotes& notes, Finish finish) {
-  ring.wait_until_filled();
-  const int count = __shfl_sync(ALL_LANES, notes.tile.count, 0);
-  const i64 strip = strip_of(notes.tile.expert, column_tile, team_warp / 2);
+                         const EpilogueMetadata& metadata, Finish finish) {
+  ring.wait_until_full();
+  const int count = __shfl_sync(ALL_LANES, metadata.tile.count, 0);
+  const i64 strip = strip_of(metadata.tile.expert, column_tile, team_warp / 2);
   const BiasPair<BIAS> bias(in.bias, strip * STRIP_ROWS, team_warp % 2 * 16 + lane_id() / 4 * 2, STRIP_ROWS);
   const RowInfo rows =
-      warp_column(column_tile, team_warp) < N ? notes.rows[team_warp][lane_id() / 4] : RowInfo{};
-  auto row_of = [&](int token) { return notes.tile.first_row + token; };
-  WarpTile tile{in.weights, in.staged, strip, rows, team_warp, count, row_of};
+      warp_column(column_tile, team_warp) < N ? metadata.rows[team_warp][lane_id() / 4] : RowInfo{};
+  auto row_of = [&](int token) { return metadata.tile.first_row + token; };
+  WarpTile tile{in.weights, in.prepared, strip, rows, team_warp, count, row_of};
   tile.multiply_narrowest(ring);
-  tile.to_true_values(notes, count);
+  tile.to_true_values(metadata, count);
   finish(count, [&](int i) { return bias.added_to(tile.fragment(i)); });
 }
 

@@ -1,4 +1,4 @@
-// The second launch of `two_pass`: y = staged tokens x weights, on wgmma.
+// The second launch of `two_pass`: y = prepared tokens x weights, on wgmma.
 //
 // A tile is BLOCK_M tokens x 64 * GROUPS_N columns. Weights start loading while the first launch still runs.
 // With K whole, a block works through many tiles. With K split, among GROUPS_K warpgroups or the SPLITS
@@ -8,11 +8,11 @@
 // Tiles are walked in bands of this many token tiles, so that the blocks running together share data in L2.
 constexpr int BAND = 8;
 
-static_assert(RING_BYTES + Sum::BYTES == SHARED_BYTES, "geometry.py must agree");
+static_assert(RING_BYTES + Reduction::BYTES == SHARED_BYTES, "geometry/ must agree");
 
 struct Arguments {
   Weights weights;
-  StagedTokens staged;
+  PreparedTokens prepared;
   const void* bias;
   u16* y;
   i64 tokens;
@@ -22,7 +22,7 @@ struct Arguments {
 template <typename Use>
 DEVICE void for_each_tile(int tokens, Use use) {
   const u32 token_tiles = ceil_div(tokens, BLOCK_M), first = blockIdx.x / SPLITS;
-  if constexpr (Sum::PARTS > 1) {
+  if constexpr (Reduction::PARTS > 1) {
     use(first / COLUMN_TILES * BLOCK_M, first % COLUMN_TILES * BLOCK_N);
   } else {
     ROLLED for (u32 tile = first; tile < token_tiles * COLUMN_TILES; tile += gridDim.x) {
@@ -34,32 +34,32 @@ DEVICE void for_each_tile(int tokens, Use use) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
-    gemm(const __grid_constant__ Arguments args) {
+    fp4gemm_gemm(const __grid_constant__ Arguments args) {
   const int warp = warp_id(), tokens = args.tokens;
   Ring ring(warp);
-  tile_sum().open();
+  tile_reduction().open();
 
-  if (warp >= MULTIPLYING_WARPS) {
-    become_loader();
-    if (warp == MULTIPLYING_WARPS && elect_one()) {
+  if (warp >= CONSUMER_WARPS) {
+    producer_setmaxnreg();
+    if (warp == CONSUMER_WARPS && elect_one()) {
       Pacer pacer;
       for_each_tile(tokens, [&](int, int column) { load_tile_weights(ring, pacer, args.weights, column); });
-    } else if (warp == MULTIPLYING_WARPS + 1 && elect_one()) {
-      wait_for_previous_kernel();
+    } else if (warp == CONSUMER_WARPS + 1 && elect_one()) {
+      pdl_wait();
       for_each_tile(tokens, [&](int token, int) {
-        load_tokens(ring, args.staged, block_first_step(), token, BLOCK_M);
+        load_tokens(ring, args.prepared, block_first_step(), token, BLOCK_M);
       });
     }
   } else {
-    become_multiplier();
+    consumer_setmaxnreg();
     for_each_tile(tokens, [&](int first_token, int first_column) {
       const WarpColumns columns(args.weights, args.bias, warp, first_column);
       const int count = min(tokens - first_token, BLOCK_M);
       auto row_of = [=](int token) { return first_token + token; };
-      wait_for_previous_kernel();
-      const LaneFactors factors(args.staged, count, row_of);
-      WarpTile tile{args.weights, args.staged, columns.strip, columns.rows,
-                    warp,         count,       row_of,        block_first_step()};
+      pdl_wait();
+      const LaneFactors factors(args.prepared, count, row_of);
+      WarpTile tile{args.weights, args.prepared, columns.strip, columns.rows,
+                    warp,         count,         row_of,        block_first_step()};
       tile.multiply(ring);
       tile.to_true_values(factors, BLOCK_M, columns.is_first_part());
       columns.store(tile, args.y, first_token, tokens);

@@ -1,9 +1,9 @@
-// SwiGLU's result, between the gate/up GEMM and the launch that stages it for the down GEMM.
+// SwiGLU's result, between the gate/up GEMM and the launch that prepares it for the down GEMM.
 //
 // For the FP8 tensor cores it is MXFP4, with the bits of a word placed as in prepared weights, so that the
 // same byte table decodes it. Otherwise it is the 16-bit values that the down GEMM multiplies.
 #pragma once
-#include "staged.cuh"
+#include "tokens.cuh"
 
 // Eight values on the e2m1 grid, as a word for ByteTable.
 DEVICE u32 pack_e2m1(Octet x) {

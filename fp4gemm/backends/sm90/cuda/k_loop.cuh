@@ -4,7 +4,7 @@
 // The FP8 tensor cores keep only about 14 bits as they sum, so their sum is added to an fp32 one after each
 // batch of BATCH stages. With AHEAD, the next batch is decoded while this one is multiplied.
 #pragma once
-#include "ring.cuh"
+#include "producer.cuh"
 #include "wgmma.cuh"
 
 constexpr int BATCH_STEPS = BATCH * GROUP_STEPS, BATCHES = TILE_STAGES / BATCH;
@@ -39,11 +39,11 @@ DEVICE void decode_row(u32 (&fragments)[STEP_MMAS][4], int row, const Octet& cod
 // Multiplies the first WIDTH tokens of the ring's next tile.
 template <int WIDTH>
 struct KLoop {
-  // The widest tiles are multiplied in two slices, so that the FP8 sum takes half as many registers.
+  // The largest tiles are multiplied in two slices, so that the FP8 sum takes half as many registers.
   static constexpr int SLICES = WIDTH > 160 ? 2 : 1, SLICE = WIDTH / SLICES;
 
   Ring& ring;
-  float* sums;
+  float* acc;
   u32 warp;
   int first_step;
   int stage = 0;  // the one that is decoded next
@@ -52,7 +52,7 @@ struct KLoop {
 
   DEVICE void decode(Batch& batch, int index) {
     if (index % GROUP_STEPS == 0) {
-      batch.slots[index / GROUP_STEPS] = ring.next_filled();
+      batch.slots[index / GROUP_STEPS] = ring.next_full();
       batch.token_slots[index / GROUP_STEPS] = FUSED ? stage : batch.slots[index / GROUP_STEPS];
     }
     const int in_stage = group_first_step() + index % GROUP_STEPS, half = warp % 2;
@@ -85,26 +85,26 @@ struct KLoop {
 
   template <int LIVE_STEPS = BATCH_STEPS>
   DEVICE void multiply(Batch& batch, Batch* next) {
-    float fp8_sums[SLICE / 2];
+    float fp8_acc[SLICE / 2];
     UNROLL for (int slice = 0; slice < SLICES; slice++) {
       const bool decodes = !AHEAD && slice == 0, last = slice == SLICES - 1;
-      float* slice_sums = sums + slice * SLICE / 2;
+      float* slice_acc = acc + slice * SLICE / 2;
       UNROLL for (int index = 0; index < BATCH_STEPS; index++) {
         if (decodes) decode(batch, index);
         if (index >= LIVE_STEPS) continue;
         if (decodes || index == 0) wgmma_fence();
-        issue(FP8 ? fp8_sums : slice_sums, batch, index, slice);
+        issue(FP8 ? fp8_acc : slice_acc, batch, index, slice);
       }
       if (!FP8 && !last) continue;
       wgmma_commit();
       if (last && next) decode_all(*next);
       wgmma_wait();
-      UNROLL for (int i = 0; i < (FP8 ? SLICE : WIDTH) / 2; i++) pin(FP8 ? fp8_sums[i] : sums[i]);
+      UNROLL for (int i = 0; i < (FP8 ? SLICE : WIDTH) / 2; i++) pin(FP8 ? fp8_acc[i] : acc[i]);
       if (last) {
         UNROLL for (int slot : batch.slots) ring.release(slot);
       }
       if (FP8) {
-        UNROLL for (int i = 0; i < SLICE / 2; i++) slice_sums[i] += fp8_sums[i];
+        UNROLL for (int i = 0; i < SLICE / 2; i++) slice_acc[i] += fp8_acc[i];
       }
     }
   }
@@ -112,7 +112,7 @@ struct KLoop {
   DEVICE void run() {
     Batch even, odd;
     if (!FP8) {
-      UNROLL for (int i = 0; i < WIDTH / 2; i++) pin(sums[i]);
+      UNROLL for (int i = 0; i < WIDTH / 2; i++) pin(acc[i]);
     }
     if constexpr (AHEAD) {
       decode_all(even);

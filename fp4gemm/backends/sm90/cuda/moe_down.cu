@@ -13,49 +13,49 @@ struct Arguments {
   i64 tokens;
 };
 
-static_assert(NOTES_END + 8 * MULTIPLYING_WARPS == SHARED_BYTES, "geometry.py must agree");
+static_assert(METADATA_END + 8 * CONSUMER_WARPS == SHARED_BYTES, "geometry/ must agree");
 
 // Passes the right to add to 16 columns of the sums from team to team, in the order of their tiles.
-struct Baton {
+struct OrderedBarrier {
   const u32 barriers;
   const int warp;
   u32 phase = warp < TEAM_WARPS;
 
-  DEVICE Baton(int warp) : barriers(shared_address(shared_memory) + NOTES_END), warp(warp) {
-    if (TEAMS > 1 && warp < MULTIPLYING_WARPS && elect_one()) barrier_init(barriers + 8 * warp, 1);
+  DEVICE OrderedBarrier(int warp) : barriers(shared_address(shared_memory) + METADATA_END), warp(warp) {
+    if (TEAMS > 1 && warp < CONSUMER_WARPS && elect_one()) barrier_init(barriers + 8 * warp, 1);
   }
 
-  DEVICE void take() {
+  DEVICE void wait() {
     if (TEAMS > 1) barrier_wait(barriers + 8 * warp, phase);
     phase ^= 1;
   }
 
-  DEVICE void pass() const {
+  DEVICE void arrive() const {
     // Another lane may add to the same token next.
     __syncwarp();
-    if (TEAMS > 1 && lane_id() == 0) barrier_arrive(barriers + 8 * ((warp + TEAM_WARPS) % MULTIPLYING_WARPS));
+    if (TEAMS > 1 && lane_id() == 0) barrier_arrive(barriers + 8 * ((warp + TEAM_WARPS) % CONSUMER_WARPS));
   }
 };
 
 DEVICE int turn() { return blockIdx.x % TURNS; }
 DEVICE int column_tile() { return blockIdx.x / TURNS; }
 
-DEVICE void add_tile(const DownInputs& in, Ring& ring, Baton& baton, int team_warp, const TileNotes& notes,
-                     float* lane_sums, bool in_range) {
-  multiply_job(in, ring, team_warp, column_tile(), notes, [&](int count, auto fragment_of) {
+DEVICE void add_tile(const DownInputs& in, Ring& ring, OrderedBarrier& order, int team_warp,
+                     const EpilogueMetadata& metadata, float* lane_sums, bool in_range) {
+  multiply_job(in, ring, team_warp, column_tile(), metadata, [&](int count, auto fragment_of) {
     const int wanted = in_range ? count : 0;
-    baton.take();
+    order.wait();
     for_each_fragment(count, wanted, [&](int i, bool whole) {
-      const int first = TileNotes::first_token(i);
-      const float2 weight = *(const float2*)(notes.weights + first);
-      const uint2 token = *(const uint2*)(notes.tokens + first);
+      const int first = EpilogueMetadata::first_token(i);
+      const float2 weight = *(const float2*)(metadata.weights + first);
+      const uint2 token = *(const uint2*)(metadata.tokens + first);
       const float4 f = fragment_of(i);
       if (whole || first < wanted)
         add_to_global(lane_sums + 16 * u64(token.x), weight.x * f.x, weight.x * f.z);
       if (whole || first + 1 < wanted)
         add_to_global(lane_sums + 16 * u64(token.y), weight.y * f.y, weight.y * f.w);
     });
-    baton.pass();
+    order.arrive();
   });
 }
 
@@ -79,12 +79,12 @@ DEVICE void store_totals(const float4* sums, u16* y, int tokens, int team) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
-    moe_down(const __grid_constant__ Arguments args) {
+    fp4gemm_moe_down(const __grid_constant__ Arguments args) {
   const int warp = warp_id(), tokens = args.tokens;
-  Baton baton(warp);
+  OrderedBarrier order(warp);
   Ring ring(warp);
 
-  if (warp >= MULTIPLYING_WARPS) {
+  if (warp >= CONSUMER_WARPS) {
     load_jobs(args.in, ring, warp, [&](auto use) {
       args.in.schedule.for_each_job<1>(1, turn(), TURNS,
                                        [&](ExpertTile tile, int) { use(tile, column_tile()); });
@@ -92,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
     __syncwarp();
     if (TURNS > 1) cluster_arrive_relaxed();
   } else {
-    become_multiplier();
+    consumer_setmaxnreg();
     const int team = u32(warp) / TEAM_WARPS, team_warp = u32(warp) % TEAM_WARPS,
               tiles = args.in.schedule.tile_count();
     const int column = warp_column(column_tile(), team_warp);
@@ -101,22 +101,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
     float* own_sums = column_sums + turn() * tokens * 16;
     for (int quad = team * 32 + lane_id(); in_range && quad < 4 * tokens; quad += 32 * TEAMS)
       __stcg((float4*)own_sums + quad, float4{});
-    sync_threads(1, 32 * MULTIPLYING_WARPS);
+    sync_threads(1, 32 * CONSUMER_WARPS);
 
     float* lane_sums = own_sums + lane_id() / 4 * 2;
     // Hiding how the pointer was made leaves one instruction for each token's address.
     asm("" : "+l"(lane_sums));
-    NotesRing notes{ring, team};
+    MetadataRing metadata{ring, team};
     ring.skip_tiles(team);
-    wait_for_previous_kernel();
+    pdl_wait();
     ROLLED for (int tile = turn() + team * TURNS; tile < tiles; tile += TURNS * TEAMS) {
-      add_tile(args.in, ring, baton, team_warp, notes.next(TEAMS), lane_sums, in_range);
+      add_tile(args.in, ring, order, team_warp, metadata.next(TEAMS), lane_sums, in_range);
       ring.skip_tiles(TEAMS - 1);
     }
     if (TURNS > 1) {
       cluster_arrive(), cluster_wait();
     } else {
-      sync_threads(1, 32 * MULTIPLYING_WARPS);
+      sync_threads(1, 32 * CONSUMER_WARPS);
     }
     if (in_range) store_totals((const float4*)column_sums, args.y + column, tokens, team);
   }

@@ -7,10 +7,9 @@
 #include "down_tile.cuh"
 
 constexpr int BLOCK_N = 64 * GROUPS_N, COLUMN_TILES = ceil_div(N, BLOCK_N);
-constexpr int SLAB_COLUMNS = ceil_div(COLUMN_TILES, SLABS) * BLOCK_N,
-              SUMMING_THREADS = 32 * MULTIPLYING_WARPS;
+constexpr int SLAB_COLUMNS = ceil_div(COLUMN_TILES, SLABS) * BLOCK_N, SUMMING_THREADS = 32 * CONSUMER_WARPS;
 
-static_assert(NOTES_END == SHARED_BYTES, "geometry.py must agree");
+static_assert(METADATA_END == SHARED_BYTES, "geometry/ must agree");
 
 struct Arguments {
   DownInputs in;
@@ -43,15 +42,15 @@ struct GridBarrier {
 };
 
 DEVICE void store_job(const Arguments& args, Ring& ring, int warp, Slab slab, int tile_in_slab,
-                      const TileNotes& notes) {
-  multiply_job(args.in, ring, warp, slab.first + tile_in_slab, notes, [&](int count, auto fragment_of) {
-    const i64 row = notes.tile.first_row + TileNotes::first_token(0);
+                      const EpilogueMetadata& metadata) {
+  multiply_job(args.in, ring, warp, slab.first + tile_in_slab, metadata, [&](int count, auto fragment_of) {
+    const i64 row = metadata.tile.first_row + EpilogueMetadata::first_token(0);
     float* corner = args.results + row * SLAB_COLUMNS + warp_column(tile_in_slab, warp) + lane_id() / 4 * 2;
     for_each_fragment(count, count, [&](int i, bool whole) {
       const float4 f = fragment_of(i);
-      if (whole || TileNotes::first_token(i) < count)
+      if (whole || EpilogueMetadata::first_token(i) < count)
         __stcg((float2*)(corner + 8 * i * SLAB_COLUMNS), {f.x, f.z});
-      if (whole || TileNotes::first_token(i) + 1 < count)
+      if (whole || EpilogueMetadata::first_token(i) + 1 < count)
         __stcg((float2*)(corner + (8 * i + 1) * SLAB_COLUMNS), {f.y, f.w});
     });
   });
@@ -59,7 +58,7 @@ DEVICE void store_job(const Arguments& args, Ring& ring, int warp, Slab slab, in
 
 // A thread takes four columns of a token at a time, with as many loads in flight as its registers hold.
 DEVICE void sum_rows(const Arguments& args, Slab slab) {
-  constexpr int LOADS = MULTIPLYING_WARPS * RESIDENT_BLOCKS > 8 ? 10 : 20;
+  constexpr int LOADS = CONSUMER_WARPS * RESIDENT_BLOCKS > 8 ? 10 : 20;
   constexpr int SLOTS_AT_ONCE = ceil_div(TOP_K, ceil_div(TOP_K, 10)), AT_ONCE = LOADS / SLOTS_AT_ONCE;
   constexpr u32 ROW_QUADS = SLAB_COLUMNS / 4;
   const u32 quads = u32(args.tokens) * ROW_QUADS, stride = gridDim.x * SUMMING_THREADS;
@@ -95,12 +94,12 @@ DEVICE void sum_rows(const Arguments& args, Slab slab) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    moe_down_rows(const __grid_constant__ Arguments args) {
+    fp4gemm_moe_down_rows(const __grid_constant__ Arguments args) {
   const int warp = warp_id();
   const Schedule& schedule = args.in.schedule;
   Ring ring(warp);
 
-  if (warp >= MULTIPLYING_WARPS) {
+  if (warp >= CONSUMER_WARPS) {
     load_jobs(args.in, ring, warp, [&](auto use) {
       ROLLED for (int index = 0; index < SLABS; index++) {
         const Slab slab(index);
@@ -110,14 +109,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
       }
     });
   } else {
-    become_multiplier();
-    NotesRing notes{ring, 0};
+    consumer_setmaxnreg();
+    MetadataRing metadata{ring, 0};
     GridBarrier barrier{&schedule.totals->arrivals};
     ROLLED for (int index = 0; index < SLABS; index++) {
       const Slab slab(index);
       const u32 jobs = schedule.tile_count() * slab.tiles;
       ROLLED for (u32 job = blockIdx.x; job < jobs; job += gridDim.x) {
-        store_job(args, ring, warp, slab, job % slab.tiles, notes.next(1));
+        store_job(args, ring, warp, slab, job % slab.tiles, metadata.next(1));
       }
       barrier.wait_for_every_block();
       sum_rows(args, slab);

@@ -10,11 +10,11 @@ constexpr int INTERMEDIATE = N / 2, GATE_STRIPS = STRIPS / 2, COLUMN_TILES = cei
 // Gate and up values meet in shared memory, 32 tokens at a time. The padding avoids bank conflicts.
 using Exchange = float[32][64 + 4];
 
-static_assert(RING_BYTES + GROUPS_N * GROUPS_K * sizeof(Exchange) == SHARED_BYTES, "geometry.py must agree");
+static_assert(RING_BYTES + GROUPS_N * GROUPS_K * sizeof(Exchange) == SHARED_BYTES, "geometry/ must agree");
 
 struct Arguments {
   Weights weights;
-  StagedTokens staged;
+  PreparedTokens prepared;
   Schedule schedule;
   Intermediate<INTERMEDIATE> intermediate;
   const void* bias;
@@ -64,9 +64,9 @@ DEVICE void compute_job(const Arguments& args, Ring& ring, int warp, ExpertTile 
   const i64 strip = strip_of(job.expert, column_tile, warp / 2 % (2 * GROUPS_N));
   const BiasPair<BIAS> bias(args.bias, strip * STRIP_ROWS, warp % 2 * 16 + lane / 4 * 2, STRIP_ROWS);
   auto row_of = [&](int token) { return args.schedule.row_tokens[job.first_row + token]; };
-  WarpTile tile{args.weights, args.staged, strip, args.weights.row_info(strip, warp % 2),
-                warp,         job.count,   row_of};
-  const LaneFactors factors(args.staged, job.count, row_of);
+  WarpTile tile{args.weights, args.prepared, strip, args.weights.row_info(strip, warp % 2),
+                warp,         job.count,     row_of};
+  const LaneFactors factors(args.prepared, job.count, row_of);
   tile.multiply_narrowest(ring);
   tile.to_true_values(factors, job.count, part == 0);
 
@@ -90,26 +90,26 @@ DEVICE void compute_job(const Arguments& args, Ring& ring, int warp, ExpertTile 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    moe_gate_up(const __grid_constant__ Arguments args) {
+    fp4gemm_moe_gate_up(const __grid_constant__ Arguments args) {
   const int warp = warp_id();
   auto for_each_job = [&](auto use) {
     args.schedule.for_each_job<ceil_div(BLOCK_M, 16)>(COLUMN_TILES, blockIdx.x, gridDim.x, use);
   };
   Ring ring(warp);
-  wait_for_previous_kernel();
+  pdl_wait();
   // Only now, so that the later launches can read the schedule as soon as they start.
-  let_next_kernel_start();
+  pdl_launch_dependents();
 
-  if (warp >= MULTIPLYING_WARPS) {
-    become_loader();
+  if (warp >= CONSUMER_WARPS) {
+    producer_setmaxnreg();
     for_each_job([&](ExpertTile job, int column_tile) {
       gather_tile(
-          ring, args.weights, [&](int i) { return strip_of(job.expert, column_tile, i); }, args.staged,
+          ring, args.weights, [&](int i) { return strip_of(job.expert, column_tile, i); }, args.prepared,
           args.schedule.row_tokens + job.first_row, job.count);
     });
-    wait_for_own_copies();
+    cp_async_wait_all();
   } else {
-    become_multiplier();
+    consumer_setmaxnreg();
     for_each_job([&](ExpertTile job, int column_tile) { compute_job(args, ring, warp, job, column_tile); });
   }
 }

@@ -1,16 +1,16 @@
-// The first MoE launch. Its first blocks sort slots by expert; each of the others stages one token.
+// The first MoE launch. Its first blocks sort slots by expert; each of the others prepares one token.
 //
 // A sorting block counts every expert's slots, and lays out the rows of THREADS / 32 experts from a bitmap of
 // their tokens. The bitmap keeps tokens in order, and merges a token's repeats of an expert into one row.
 // The last experts come first: shared experts are numbered last, and their long tiles should start early.
 #include "schedule.cuh"
-#include "staged.cuh"
+#include "tokens.cuh"
 
 constexpr int OWN_EXPERTS = THREADS / 32, SORTING_BLOCKS = ceil_div(EXPERTS, OWN_EXPERTS);
 
 struct Arguments {
   DenseTokens x;
-  StagedTokens staged;
+  PreparedTokens prepared;
   Schedule schedule;
   const void* ids;
   const void* weights;
@@ -64,7 +64,7 @@ __device__ __noinline__ float summed_weight(const Arguments& args, int token, in
 
 // 32 tokens of one expert.
 struct TokenWord {
-  u32 present;
+  u32 mask;
   int first_row;
 };
 
@@ -82,7 +82,7 @@ DEVICE void lay_out_expert(const Schedule& schedule, int expert, const int* coun
 
   int rows = 0;
   for (int first = 0; first < word_count; first += 32) {
-    const int own = first + lane < word_count ? __popc(words[first + lane].present) : 0;
+    const int own = first + lane < word_count ? __popc(words[first + lane].mask) : 0;
     int through_own = own;
     UNROLL for (int distance = 1; distance < 32; distance *= 2) {
       const int before = __shfl_up_sync(ALL_LANES, through_own, distance);
@@ -119,7 +119,7 @@ DEVICE void sort_slots(const Arguments& args) {
     const u32 token = slot / TOP_K;
     atomicAdd(counts + expert, 1);
     if (is_own(expert))
-      has_repeats |= atomicOr(&words_of(expert)[token / 32].present, 1u << token % 32) >> token % 32 & 1;
+      has_repeats |= atomicOr(&words_of(expert)[token / 32].mask, 1u << token % 32) >> token % 32 & 1;
   });
   has_repeats = __syncthreads_or(has_repeats);
   if (const int expert = first_expert + threadIdx.x / 32; expert < EXPERTS) {
@@ -131,7 +131,7 @@ DEVICE void sort_slots(const Arguments& args) {
     if (!is_own(expert)) return;
     const u32 token = slot / TOP_K;
     const TokenWord word = words_of(expert)[token / 32];
-    const int row = word.first_row + __popc(word.present & ((1u << token % 32) - 1));
+    const int row = word.first_row + __popc(word.mask & ((1u << token % 32) - 1));
     args.schedule.row_tokens[row] = token;
     if (DOWN_ROWS) {
       args.schedule.slot_rows[slot] = {row, weight};
@@ -141,11 +141,12 @@ DEVICE void sort_slots(const Arguments& args) {
   });
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) moe_sort(const __grid_constant__ Arguments args) {
-  let_next_kernel_start();
+extern "C" __global__ void __launch_bounds__(THREADS)
+    fp4gemm_moe_sort(const __grid_constant__ Arguments args) {
+  pdl_launch_dependents();
   if (blockIdx.x < SORTING_BLOCKS) {
     sort_slots(args);
   } else {
-    stage_token<THREADS>(args.x, args.staged, blockIdx.x - SORTING_BLOCKS);
+    prepare_token<THREADS>(args.x, args.prepared, blockIdx.x - SORTING_BLOCKS);
   }
 }

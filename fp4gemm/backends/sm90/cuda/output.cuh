@@ -19,17 +19,18 @@ DEVICE void store_fragment(u16* y, int tokens, int first_token, int first_column
 }
 
 // Sums a tile's fragments over the SPLITS blocks of a cluster and LOCAL_PARTS parts of each, in a fixed
-// order. Fragment f belongs to block f % SPLITS, and its parts meet in that block's shared memory.
+// order. Fragment f belongs to block f % SPLITS, and its parts meet in that block's split-K buffer, through
+// distributed shared memory.
 template <int FRAGMENTS, int LOCAL_PARTS, int WARPS>
-struct SplitSum {
+struct SplitKReduction {
   static constexpr int PARTS = SPLITS * LOCAL_PARTS, OWNED = ceil_div(FRAGMENTS, SPLITS);
-  static constexpr int INBOX_BYTES = PARTS > 1 ? PARTS * OWNED * 512 : 0,
-                       BYTES = PARTS > 1 ? INBOX_BYTES + 16 : 0;
+  static constexpr int BUFFER_BYTES = PARTS > 1 ? PARTS * OWNED * 512 : 0,
+                       BYTES = PARTS > 1 ? BUFFER_BYTES + 16 : 0;
 
-  float4* inbox;  // [PARTS][OWNED][32], then the barrier that counts arriving bytes
+  float4* buffer;  // [PARTS][OWNED][32], then the barrier that counts arriving bytes
 
   DEVICE static int rank() { return blockIdx.x % SPLITS; }
-  DEVICE u32 arrived() const { return shared_address(inbox) + INBOX_BYTES; }
+  DEVICE u32 arrived() const { return shared_address(buffer) + BUFFER_BYTES; }
 
   // Every thread of the block calls this, and those that will `put` then call `wait_until_open`.
   DEVICE void open() const {
@@ -47,7 +48,8 @@ struct SplitSum {
   }
 
   DEVICE void put(int fragment, int local_part, float4 f) const {
-    float4* slot = inbox + ((rank() * LOCAL_PARTS + local_part) * OWNED + fragment / SPLITS) * 32 + lane_id();
+    float4* slot =
+        buffer + ((rank() * LOCAL_PARTS + local_part) * OWNED + fragment / SPLITS) * 32 + lane_id();
     if (SPLITS > 1) {
       send_to_block(shared_address(slot), arrived(), fragment % SPLITS, f);
     } else {
@@ -66,9 +68,9 @@ struct SplitSum {
     _Pragma("unroll 4") for (int round = 0; round < ceil_div(OWNED, WARPS); round++) {
       const int owned = round * WARPS + warp, fragment = owned * SPLITS + rank();
       if (FRAGMENTS % (WARPS * SPLITS) != 0 && fragment >= FRAGMENTS) break;
-      float4 sum = inbox[owned * 32 + lane_id()];
+      float4 sum = buffer[owned * 32 + lane_id()];
       UNROLL for (int part = 1; part < PARTS; part++) sum =
-          sum + inbox[(part * OWNED + owned) * 32 + lane_id()];
+          sum + buffer[(part * OWNED + owned) * 32 + lane_id()];
       use(fragment, sum);
     }
   }

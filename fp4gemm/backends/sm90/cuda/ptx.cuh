@@ -20,7 +20,7 @@ DEVICE int lane_id() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that the result is the same for the whole warp.
 DEVICE int warp_id() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 
-// True in one lane. Unlike a test of the lane's number, it tells the compiler so, which shortens bulk copies.
+// True in one lane. Unlike a test of the lane's number, it tells the compiler so, which shortens TMA copies.
 DEVICE bool elect_one() {
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
@@ -105,10 +105,11 @@ DEVICE u32 load_with_acquire(const u32* counter) {
   return value;
 }
 
-// Programmatic dependent launch: the next kernel may start early, and waits before it reads our results.
+// Programmatic dependent launch (PDL): the next kernel may start early, and waits before it reads our
+// results.
 
-DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
-DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // Barriers. A u32 address is one in shared memory.
 
@@ -160,23 +161,22 @@ DEVICE void barrier_wait(u32 barrier, u32 phase) {
       : "memory");
 }
 
-// Asynchronous copies into shared memory, which report to a barrier.
+// Asynchronous copies into shared memory, by the TMA unit or by each thread, which report to a barrier.
 
-#define BULK_COPY "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define TMA_LOAD "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
 
 template <bool EVICT_FIRST>
-DEVICE void bulk_copy(u32 to, const void* from, int bytes, u32 barrier) {
+DEVICE void tma_load(u32 to, const void* from, int bytes, u32 barrier) {
   if constexpr (EVICT_FIRST) {
-    asm volatile(BULK_COPY ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes),
+    asm volatile(TMA_LOAD ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes),
                  "r"(barrier), "l"(evict_first_policy())
                  : "memory");
   } else {
-    asm volatile(BULK_COPY " [%0], [%1], %2, [%3];" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier)
-                 : "memory");
+    asm volatile(TMA_LOAD " [%0], [%1], %2, [%3];" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
   }
 }
 
-DEVICE void copy_16_bytes(u32 to, const void* from) {
+DEVICE void cp_async_16_bytes(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
@@ -184,7 +184,7 @@ DEVICE void barrier_arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-DEVICE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Lets the tensor cores read what this thread stored in shared memory.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -198,11 +198,11 @@ DEVICE void send_to_block(u32 to, u32 barrier, u32 rank, float4 v) {
 }
 
 template <int COUNT>
-DEVICE void give_up_registers() {
+DEVICE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
 template <int COUNT>
-DEVICE void take_registers() {
+DEVICE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }

@@ -30,9 +30,9 @@ struct LaneFactors {
   DEVICE static u32 load(const float* factor) { return FUSED ? __float_as_uint(*factor) : load_u32(factor); }
 
   template <typename RowOf>
-  DEVICE LaneFactors(const StagedTokens& staged, int count, RowOf row_of) {
+  DEVICE LaneFactors(const PreparedTokens& prepared, int count, RowOf row_of) {
     UNROLL for (int i = 0; i < ceil_div(BLOCK_M, 32); i++) {
-      bits[i] = 32 * i + lane_id() < count ? load(staged.factors + row_of(32 * i + lane_id())) : 0;
+      bits[i] = 32 * i + lane_id() < count ? load(prepared.factors + row_of(32 * i + lane_id())) : 0;
     }
   }
 
@@ -50,23 +50,21 @@ struct LaneFactors {
   }
 };
 
-// `row_of(token)` is the staged row of one of the tile's `count` tokens.
+// `row_of(token)` is the prepared row of one of the tile's `count` tokens.
 template <typename RowOf>
 struct WarpTile {
   const Weights& weights;
-  const StagedTokens& staged;
+  const PreparedTokens& prepared;
   const i64 strip;
   const RowInfo rows;
   const int warp, count;
   const RowOf row_of;
   const int first_step = 0;
-  float sums[4 * FRAGMENTS] = {};
+  float acc[4 * FRAGMENTS] = {};
 
-  DEVICE float4 fragment(int i) const {
-    return {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
-  }
+  DEVICE float4 fragment(int i) const { return {acc[4 * i], acc[4 * i + 1], acc[4 * i + 2], acc[4 * i + 3]}; }
 
-  DEVICE void multiply(Ring& ring) { KLoop<BLOCK_M>{ring, sums, u32(warp), first_step}.run(); }
+  DEVICE void multiply(Ring& ring) { KLoop<BLOCK_M>{ring, acc, u32(warp), first_step}.run(); }
 
   // The same with the narrowest wgmma that holds the tile's tokens.
   template <int WIDTH = 8>
@@ -74,13 +72,13 @@ struct WarpTile {
     if constexpr (WIDTH >= BLOCK_M) {
       multiply(ring);
     } else if (count <= WIDTH) {
-      KLoop<WIDTH>{ring, sums, u32(warp), 0}.run();
+      KLoop<WIDTH>{ring, acc, u32(warp), 0}.run();
     } else {
       multiply_narrowest<next_width(WIDTH)>(ring);
     }
   }
 
-  // Scales the first `width` tokens. Of the parts that share staged rows, one `repairs` a result and the
+  // Scales the first `width` tokens. Of the parts that share prepared rows, one `repairs` a result and the
   // others leave zero.
   template <typename Factors>
   DEVICE void to_true_values(const Factors& factors, int width, bool repairs = true) {
@@ -89,10 +87,10 @@ struct WarpTile {
       UNROLL for (int i = first; i < end; i++) {
         const float2 token = FP8 ? factors.of(i) : float2{1, 1};
         const float4 f = fragment(i);
-        sums[4 * i] = f.x * row.x * token.x;
-        sums[4 * i + 1] = f.y * row.x * token.y;
-        sums[4 * i + 2] = f.z * row.y * token.x;
-        sums[4 * i + 3] = f.w * row.y * token.y;
+        acc[4 * i] = f.x * row.x * token.x;
+        acc[4 * i + 1] = f.y * row.x * token.y;
+        acc[4 * i + 2] = f.z * row.y * token.x;
+        acc[4 * i + 3] = f.w * row.y * token.y;
       }
     });
     const bool any_wide = __any_sync(ALL_LANES, rows.is_wide(0) | rows.is_wide(1) | factors.lane_has_wide());
@@ -102,7 +100,7 @@ struct WarpTile {
   DEVICE void repair_wide(bool repairs) {
     ROLLED for (int i = 0; 8 * i < count; i++) {
       const int row = row_of(min(8 * i + lane_id() / 4, count - 1));
-      const u32 wide_tokens = __ballot_sync(ALL_LANES, staged.factors[row] < 0);
+      const u32 wide_tokens = __ballot_sync(ALL_LANES, prepared.factors[row] < 0);
       if (!wide_tokens && !__any_sync(ALL_LANES, rows.is_wide(0) || rows.is_wide(1))) continue;
       const float4 f = repairs ? exact_fragment(row) : float4{};
       const float exact[4] = {f.x, f.y, f.z, f.w};
@@ -110,7 +108,7 @@ struct WarpTile {
         // Only these results change, so that no token's bits depend on its neighbours.
         const bool wide = rows.is_wide(j / 2) || wide_tokens >> 4 * (lane_id() % 4 * 2 + j % 2) & 1;
         UNROLL for (int other = 0; other < FRAGMENTS; other++) {
-          if (wide && other == i) sums[4 * other + j] = exact[j];
+          if (wide && other == i) acc[4 * other + j] = exact[j];
         }
       }
     }
@@ -119,11 +117,11 @@ struct WarpTile {
   DEVICE float4 exact_fragment(int row) const {
     float4 sum = {};
     const int first = FUSED ? first_step : 0;
-    ROLLED for (int step = first; step < min(first + STAGED_STEPS, STEPS); step++) {
+    ROLLED for (int step = first; step < min(first + TOKEN_STEPS, STEPS); step++) {
       WeightStep w = load_weight_step<false>(weights.piece(strip, step), warp % 2);
       ROLLED for (int word = 0; word < 4; word++) {
         ExactWeights(w, rows, 0)
-            .multiply<FP8 ? Type::bf16 : OPERAND>(sum, staged.read_exactly(row, step - first, word));
+            .multiply<FP8 ? Type::bf16 : OPERAND>(sum, prepared.read_exactly(row, step - first, word));
         // Shifting the words along keeps this rare path short, with no register indexed at run time.
         UNROLL for (Octet& codes : w.codes) codes = {{codes.pair[1], codes.pair[2], codes.pair[3]}};
       }
@@ -133,4 +131,4 @@ struct WarpTile {
 };
 
 template <typename RowOf>
-WarpTile(Weights, StagedTokens, i64, RowInfo, int, int, RowOf, int = 0) -> WarpTile<RowOf>;
+WarpTile(Weights, PreparedTokens, i64, RowInfo, int, int, RowOf, int = 0) -> WarpTile<RowOf>;

@@ -2,9 +2,9 @@
 #pragma once
 #include "config.h"
 
-// sums = a * b, plus sums if `add`. `a` is 64 weight rows; `b` describes WIDTH tokens in shared memory.
+// acc = a * b, plus acc if `add`. `a` is 64 weight rows; `b` describes WIDTH tokens in shared memory.
 template <int WIDTH>
-DEVICE void wgmma(float* sums, const u32 (&a)[4], u64 b, bool add);
+DEVICE void wgmma(float* acc, const u32 (&a)[4], u64 b, bool add);
 
 // The descriptor of a swizzled panel: rows of 128 bytes, in groups of eight. Adding 2 moves on by one wgmma.
 DEVICE u64 panel_descriptor(u32 address) { return 0x4000004000010000 | (address & 0x3ffff) >> 4; }
@@ -19,21 +19,21 @@ DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
 // Inline assembly cannot take an array, so each width spells out its operands.
 // clang-format off
-#define SUMS_FROM(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define SUMS_8 SUMS_FROM(0)
-#define SUMS_16 SUMS_8, SUMS_FROM(4)
-#define SUMS_32 SUMS_16, SUMS_FROM(8), SUMS_FROM(12)
-#define SUMS_48 SUMS_32, SUMS_FROM(16), SUMS_FROM(20)
-#define SUMS_64 SUMS_48, SUMS_FROM(24), SUMS_FROM(28)
-#define SUMS_80 SUMS_64, SUMS_FROM(32), SUMS_FROM(36)
-#define SUMS_88 SUMS_80, SUMS_FROM(40)
-#define SUMS_96 SUMS_88, SUMS_FROM(44)
-#define SUMS_104 SUMS_96, SUMS_FROM(48)
-#define SUMS_112 SUMS_104, SUMS_FROM(52)
-#define SUMS_120 SUMS_112, SUMS_FROM(56)
-#define SUMS_128 SUMS_120, SUMS_FROM(60)
-#define SUMS_144 SUMS_128, SUMS_FROM(64), SUMS_FROM(68)
-#define SUMS_160 SUMS_144, SUMS_FROM(72), SUMS_FROM(76)
+#define ACC_FROM(i) "+f"(acc[i]), "+f"(acc[i + 1]), "+f"(acc[i + 2]), "+f"(acc[i + 3])
+#define ACC_8 ACC_FROM(0)
+#define ACC_16 ACC_8, ACC_FROM(4)
+#define ACC_32 ACC_16, ACC_FROM(8), ACC_FROM(12)
+#define ACC_48 ACC_32, ACC_FROM(16), ACC_FROM(20)
+#define ACC_64 ACC_48, ACC_FROM(24), ACC_FROM(28)
+#define ACC_80 ACC_64, ACC_FROM(32), ACC_FROM(36)
+#define ACC_88 ACC_80, ACC_FROM(40)
+#define ACC_96 ACC_88, ACC_FROM(44)
+#define ACC_104 ACC_96, ACC_FROM(48)
+#define ACC_112 ACC_104, ACC_FROM(52)
+#define ACC_120 ACC_112, ACC_FROM(56)
+#define ACC_128 ACC_120, ACC_FROM(60)
+#define ACC_144 ACC_128, ACC_FROM(64), ACC_FROM(68)
+#define ACC_160 ACC_144, ACC_FROM(72), ACC_FROM(76)
 #define NAMES_8 "%0, %1, %2, %3"
 #define NAMES_16 NAMES_8 ", %4, %5, %6, %7"
 #define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
@@ -53,11 +53,11 @@ DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
   asm volatile("{ .reg .pred add; setp.ne.b32 add, " ADD ", 0; "                                \
                "wgmma.mma_async.sync.aligned.m64n" #WIDTH TYPES                                 \
                " {" NAMES_##WIDTH "}, " A_AND_B ", add, " FLAGS "; }"                           \
-               : SUMS_##WIDTH : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)))
+               : ACC_##WIDTH : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)))
 
 #define DEFINE_WGMMA(WIDTH, A_AND_B, ADD)                                                       \
   template <>                                                                                   \
-  DEVICE void wgmma<WIDTH>(float* sums, const u32 (&a)[4], u64 b, bool add) {                   \
+  DEVICE void wgmma<WIDTH>(float* acc, const u32 (&a)[4], u64 b, bool add) {                   \
     if (OPERAND == Type::e5m2) WGMMA(WIDTH, "k32.f32.e5m2.e5m2", "1, 1", A_AND_B, ADD);         \
     if (OPERAND == Type::bf16) WGMMA(WIDTH, "k16.f32.bf16.bf16", "1, 1, 0", A_AND_B, ADD);      \
     if (OPERAND == Type::fp16) WGMMA(WIDTH, "k16.f32.f16.f16", "1, 1, 0", A_AND_B, ADD);        \

@@ -1,4 +1,4 @@
-"""The launcher of `two_stage`: sort and stage, gate/up, stage again, down and sum."""
+"""The launcher of `two_stage`: sort and prepare x, gate/up, prepare the intermediate, down and sum."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,44 +6,47 @@ from typing import Any
 import torch
 
 from fp4gemm.activation import SwiGLU
-from fp4gemm.backends.sm90.geometry import Pipeline
+from fp4gemm.backends.sm90.compiler import config_header
+from fp4gemm.backends.sm90.geometry.moe import down_pipeline, gate_up_pipeline
+from fp4gemm.backends.sm90.geometry.pipeline import Pipeline
 from fp4gemm.backends.sm90.launchers.shared_specs import (
     Scratch,
     pipeline_spec,
-    staging_constants,
-    staging_threads,
+    token_constants,
+    token_threads,
 )
 from fp4gemm.backends.sm90.layout import STEP
-from fp4gemm.backends.sm90.pipelines import moe_pipelines
-from fp4gemm.backends.sm90.runtime import KernelSpec, Launch, config_header
+from fp4gemm.backends.sm90.runtime import KernelSpec, Launch
 from fp4gemm.format.layouts import ceil_div, round_up
 from fp4gemm.format.rounding import BLOCK
 from fp4gemm.problem import MoeLauncher, MoeOperands, MoeProblem, build_in_chunks
 from fp4gemm.target import Target
 
-WARP_STAGED_BYTES = 4096  # one warp stages a row up to this size
-STAGE_BLOCKS_PER_SM = 4
+WARP_ROW_BYTES = 4096  # one warp prepares a row up to this size
+PREPARE_BLOCKS_PER_SM = 4
 
 
 def _row_threads(down: Pipeline) -> int:
     """Each thread writes 16 bytes at a time, which is twice as many values in FP8."""
-    nbytes = down.k * (1 if down.fp8 else 2)
-    return 32 if nbytes <= WARP_STAGED_BYTES else staging_threads(nbytes // 2, 256)
+    nbytes = down.k * down.operand_bytes
+    return 32 if nbytes <= WARP_ROW_BYTES else token_threads(nbytes // 2, 256)
 
 
-def _stage_spec(problem: MoeProblem, down: Pipeline) -> KernelSpec:
+def _prepare_spec(problem: MoeProblem, down: Pipeline) -> KernelSpec:
     row_threads = _row_threads(down)
     threads = 256 if row_threads == 32 else row_threads
-    constants = {**staging_constants(problem, down), "THREADS": threads, "ROW_THREADS": row_threads}
+    constants = {**token_constants(problem, down), "THREADS": threads, "ROW_THREADS": row_threads}
     # The gate/up kernel has done any rounding.
     constants |= {"QUANTIZE": False, "DTYPE": constants["OPERAND"]}
-    return KernelSpec("moe_stage", config_header(constants), threads, starts_early=True, shares_sm=True)
+    return KernelSpec(
+        "moe_prepare", config_header(constants), threads, programmatic_launch=True, shares_sm=True
+    )
 
 
 def two_stage_specs(
     problem: MoeProblem, **config: Any
 ) -> tuple[KernelSpec, KernelSpec, KernelSpec, KernelSpec]:
-    up, down = moe_pipelines(problem, config)
+    up, down = gate_up_pipeline(problem, config), down_pipeline(problem, config)
     sorting = {
         "THREADS": config["sort_threads"],
         "BLOCK_M": up.block_m,
@@ -56,7 +59,7 @@ def two_stage_specs(
     }
     # In steps of 1,024 tokens, so that few sizes of the kernel are loaded.
     bitmap_bytes = config["sort_threads"] // 32 * round_up(problem.m, 1024) // 4
-    sort_config = config_header({**staging_constants(problem, up), **sorting})
+    sort_config = config_header({**token_constants(problem, up), **sorting})
     assert isinstance(problem.activation, SwiGLU)
     activation = {
         "ALPHA": problem.activation.alpha,
@@ -82,7 +85,7 @@ def two_stage_specs(
             EVICT=config["up_evict"],
             **activation,
         ),
-        _stage_spec(problem, down),
+        _prepare_spec(problem, down),
         _down_spec(problem, down, config),
     )
 
@@ -94,7 +97,7 @@ def _down_spec(problem: MoeProblem, down: Pipeline, config: dict[str, Any]) -> K
     slabs = min(config["down_slabs"], ceil_div(problem.k, down.block_n))
     spec = pipeline_spec("moe_down_rows", problem, down, 1, **constants, TOP_K=problem.top_k, SLABS=slabs)
     # A cooperative kernel gains nothing from an early start.
-    return replace(spec, cooperative=True, starts_early=False)
+    return replace(spec, cooperative=True, programmatic_launch=False)
 
 
 def build_hopper_two_stage(problem: MoeProblem, target: Target, **config: Any) -> MoeLauncher:
@@ -102,21 +105,21 @@ def build_hopper_two_stage(problem: MoeProblem, target: Target, **config: Any) -
 
 
 def _build_chunk(problem: MoeProblem, target: Target, config: dict[str, Any]) -> MoeLauncher:
-    up, down = moe_pipelines(problem, config)
+    up, down = gate_up_pipeline(problem, config), down_pipeline(problem, config)
     m, inter, hidden, turns = problem.m, problem.n, problem.k, config["down_turns"]
     slots = m * problem.top_k
     active_experts = min(problem.experts, slots)
     token_rows, rows = round_up(m, 8), round_up(slots + 7 * active_experts, 8)
     tiles = active_experts + slots // up.block_m
 
-    sort_spec, gate_up_spec, stage_spec, down_spec = two_stage_specs(problem, **config)
-    rows_at_once = stage_spec.threads // _row_threads(down)
+    sort_spec, gate_up_spec, prepare_spec, down_spec = two_stage_specs(problem, **config)
+    rows_at_once = prepare_spec.threads // _row_threads(down)
     sort = Launch(sort_spec, ceil_div(problem.experts, sort_spec.threads // 32) + m)
     gate_up = Launch(gate_up_spec, target.compute_units * up.resident)
-    stage_blocks = ceil_div(rows, rows_at_once)
-    if down_spec.starts_early:  # which it cannot until every block before it has started
-        stage_blocks = min(stage_blocks, target.compute_units * STAGE_BLOCKS_PER_SM)
-    stage = Launch(stage_spec, stage_blocks)
+    prepare_blocks = ceil_div(rows, rows_at_once)
+    if down_spec.programmatic_launch:  # which it cannot until every block before it has started
+        prepare_blocks = min(prepare_blocks, target.compute_units * PREPARE_BLOCKS_PER_SM)
+    prepare = Launch(prepare_spec, prepare_blocks)
     down_blocks = ceil_div(hidden, down.block_n) * turns if turns else target.compute_units * down.resident
     down_and_sum = Launch(down_spec, down_blocks)
 
@@ -125,10 +128,10 @@ def _build_chunk(problem: MoeProblem, target: Target, config: dict[str, Any]) ->
     padded = round_up(inter, STEP)
     intermediate_bytes = (padded // 2, padded // BLOCK) if down.fp8 else (2 * inter, 0)
     buffers = (
-        scratch.reserve_staged(token_rows, up),
+        scratch.reserve_tokens(token_rows, up),
         [scratch.reserve(nbytes) for nbytes in (12, 8 * tiles, 4 * rows, 4 * rows, 8 * slots)],
         [scratch.reserve(rows * nbytes) for nbytes in intermediate_bytes],
-        scratch.reserve_staged(rows, down),
+        scratch.reserve_tokens(rows, down),
         [scratch.reserve(4 * (turns * m * hidden if turns else rows * slab_columns))],
     )
 
@@ -136,7 +139,7 @@ def _build_chunk(problem: MoeProblem, target: Target, config: dict[str, Any]) ->
         x, w1, w2, weights, ids, bias1, bias2, expert_map = operands
         memory = w1.data.new_empty(scratch.nbytes)
         base = memory.data_ptr()
-        tokens, schedule, intermediate, staged, sums = (
+        tokens, schedule, intermediate, prepared, sums = (
             [base + offset for offset in part] for part in buffers
         )
         map_length = 0 if expert_map is None else len(expert_map)
@@ -146,10 +149,10 @@ def _build_chunk(problem: MoeProblem, target: Target, config: dict[str, Any]) ->
         gate_up(
             *_addresses(w1.data, w1.scales), *tokens, token_rows, *schedule, *intermediate, *_addresses(bias1)
         )
-        stage(*intermediate, *staged, rows, *schedule)
+        prepare(*intermediate, *prepared, rows, *schedule)
         down_and_sum(
             *_addresses(w2.data, w2.scales),
-            *staged,
+            *prepared,
             rows,
             *schedule,
             *_addresses(bias2),

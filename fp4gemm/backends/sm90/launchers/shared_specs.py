@@ -4,9 +4,14 @@ from typing import Any
 
 import torch
 
-from fp4gemm.backends.sm90.geometry import Pipeline
+from fp4gemm.backends.sm90.compiler import config_header
+from fp4gemm.backends.sm90.geometry.dense import (
+    FusedPipeline,
+)
+from fp4gemm.backends.sm90.geometry.moe import GateUpPipeline
+from fp4gemm.backends.sm90.geometry.pipeline import Pipeline
 from fp4gemm.backends.sm90.layout import STEP
-from fp4gemm.backends.sm90.runtime import KernelSpec, config_header
+from fp4gemm.backends.sm90.runtime import KernelSpec
 from fp4gemm.format.layouts import ceil_div, round_up
 from fp4gemm.format.rounding import DEFAULT_ROUNDING, SCALE_CARRY
 from fp4gemm.problem import Problem, precision_of
@@ -23,26 +28,27 @@ def rounding_constants(problem: Problem) -> dict[str, Any]:
     }
 
 
-def staging_constants(problem: Problem, pipeline: Pipeline) -> dict[str, Any]:
-    """For a kernel that stages tokens for that pipeline. It reads no weights, so N is of no account."""
-    wide_operand = torch.bfloat16 if precision_of(problem).quantizes else problem.dtype
-    operand = torch.float8_e5m2 if pipeline.fp8 else wide_operand
+def token_constants(problem: Problem, pipeline: Pipeline) -> dict[str, Any]:
+    """For a kernel that prepares tokens for that pipeline. It reads no weights, so N is of no account."""
+    sixteen_bits = torch.bfloat16 if precision_of(problem).quantizes else problem.dtype
+    operand = torch.float8_e5m2 if pipeline.fp8 else sixteen_bits
     return {
         **rounding_constants(problem),
         "OPERAND": operand,
         "N": 1,
         "K": pipeline.k,
-        "STAGED_STEPS": pipeline.staged_steps,
+        "TOKEN_STEPS": pipeline.token_steps,
     }
 
 
 def pipeline_spec(
     name: str, problem: Problem, pipeline: Pipeline, cluster: int, **constants: Any
 ) -> KernelSpec:
+    fused = isinstance(pipeline, FusedPipeline)
     shape = {
         "BLOCK_M": pipeline.width,
         "TILE_TOKENS": pipeline.block_m,
-        "FUSED": pipeline.fused,
+        "FUSED": fused,
         "PACE": pipeline.pace,
         "GROUPS_N": pipeline.groups_n,
         "GROUPS_K": pipeline.groups_k,
@@ -52,19 +58,19 @@ def pipeline_spec(
         "STAGES": pipeline.stages,
         "SPLITS": pipeline.splits,
         "AHEAD": pipeline.ahead,
-        "GATHER": pipeline.gather,
+        "GATHER": isinstance(pipeline, GateUpPipeline),
         "THREADS": pipeline.threads,
         "SHARED_BYTES": pipeline.shared_bytes,
         "RESIDENT_BLOCKS": pipeline.resident,
-        "LOADER_REGISTERS": pipeline.loader_registers,
-        "MULTIPLIER_REGISTERS": pipeline.multiplier_registers,
+        "PRODUCER_REGISTERS": pipeline.producer_registers,
+        "CONSUMER_REGISTERS": pipeline.consumer_registers,
     }
-    config = config_header({**staging_constants(problem, pipeline), **shape, **constants}, cluster)
-    return KernelSpec(name, config, pipeline.threads, pipeline.shared_bytes, starts_early=not pipeline.fused)
+    config = config_header({**token_constants(problem, pipeline), **shape, **constants}, cluster)
+    return KernelSpec(name, config, pipeline.threads, pipeline.shared_bytes, programmatic_launch=not fused)
 
 
-def staging_threads(k: int, most: int) -> int:
-    """The fewest threads that stage a token in as few rounds as `most`, and in eight at most if they can."""
+def token_threads(k: int, most: int) -> int:
+    """The fewest threads that prepare a token in as few rounds as `most`, and in eight if they can."""
     octets = round_up(k, STEP) // 8
     rounds = ceil_div(octets, min(max(most, round_up(ceil_div(octets, 8), 32)), 1024))
     return round_up(ceil_div(octets, rounds), 32)
@@ -80,8 +86,8 @@ class Scratch:
         offset, self.nbytes = self.nbytes, self.nbytes + round_up(nbytes, 256)
         return offset
 
-    def reserve_staged(self, rows: int, pipeline: Pipeline) -> tuple[int, int, int]:
-        """The offsets of the three buffers of staged.cuh's StagedTokens."""
+    def reserve_tokens(self, rows: int, pipeline: Pipeline) -> tuple[int, int, int]:
+        """The offsets of the three buffers of tokens.cuh's PreparedTokens."""
         k = round_up(pipeline.k, STEP)
-        panels = self.reserve(rows * k * (1 if pipeline.fp8 else 2))
+        panels = self.reserve(rows * k * pipeline.operand_bytes)
         return panels, self.reserve(4 * rows), self.reserve(rows * k // 32 if pipeline.fp8 else 0)

@@ -1,4 +1,4 @@
-// The third MoE launch: stages the intermediate for the down GEMM, ROW_THREADS threads to a row.
+// The third MoE launch: prepares the intermediate for the down GEMM, ROW_THREADS threads to a row.
 //
 // It has to wait for the whole gate/up launch, since a row is normalised by its top scale.
 #include "intermediate.cuh"
@@ -6,11 +6,11 @@
 
 struct Arguments {
   Intermediate<K> intermediate;
-  StagedTokens staged;
+  PreparedTokens prepared;
   Schedule schedule;
 };
 
-// What one 16-byte chunk of a staged row is made from: a word of each of a step's four blocks.
+// What one 16-byte chunk of a prepared row is made from: a word of each of a step's four blocks.
 struct ChunkCodes {
   Octet words = {};
   u32 scales = 0;
@@ -18,7 +18,7 @@ struct ChunkCodes {
   DEVICE int scale(int block) const { return scales >> 8 * block & 255; }
 };
 
-DEVICE void stage_codes(const Intermediate<K>& source, const StagedTokens& staged, int row) {
+DEVICE void prepare_codes(const Intermediate<K>& source, const PreparedTokens& prepared, int row) {
   constexpr int CHUNKS = 8 * STEPS, ROUNDS = ceil_div(CHUNKS, ROW_THREADS);
   const u32 thread = threadIdx.x % ROW_THREADS;
   ChunkCodes codes[ROUNDS];
@@ -41,7 +41,7 @@ DEVICE void stage_codes(const Intermediate<K>& source, const StagedTokens& stage
     }
   }
   range = range.across<ROW_THREADS>();
-  if (thread == 0) staged.factors[row] = range.factor();
+  if (thread == 0) prepared.factors[row] = range.factor();
 
   UNROLL for (int i = 0; i < ROUNDS; i++) {
     const u32 chunk = i * ROW_THREADS + thread;
@@ -51,24 +51,25 @@ DEVICE void stage_codes(const Intermediate<K>& source, const StagedTokens& stage
       const ByteTable table = e5m2_table(max(range.exponent(codes[i].scale(block)), 1));
       bytes.pair[block] = table.signed_bytes(codes[i].words.pair[block], thread % 2);
     }
-    *(Octet*)staged.chunk(row, chunk / 8, chunk % 8) = bytes;
+    *(Octet*)prepared.chunk(row, chunk / 8, chunk % 8) = bytes;
     if (range.is_wide() && chunk % 2 == 0)
-      staged.write_block_lift(row, chunk / 2, codes[i].scale(chunk / 2 % 4), range);
+      prepared.write_block_lift(row, chunk / 2, codes[i].scale(chunk / 2 % 4), range);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) moe_stage(const __grid_constant__ Arguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    fp4gemm_moe_prepare(const __grid_constant__ Arguments args) {
   constexpr int BLOCK_ROWS = THREADS / ROW_THREADS;
-  let_next_kernel_start();
+  pdl_launch_dependents();
   const int rows = args.schedule.row_count();
-  wait_for_previous_kernel();
-  // Rows that only pad a tile hold any bytes. They are staged too, and their results are never used.
+  pdl_wait();
+  // Rows that only pad a tile hold any bytes. They are prepared too, and their results are never used.
   ROLLED for (int row = blockIdx.x * BLOCK_ROWS + threadIdx.x / ROW_THREADS; row < rows;
               row += gridDim.x * BLOCK_ROWS) {
     if constexpr (FP8) {
-      stage_codes(args.intermediate, args.staged, row);
+      prepare_codes(args.intermediate, args.prepared, row);
     } else {
-      stage_token<ROW_THREADS>(DenseTokens{(const u16*)args.intermediate.values}, args.staged, row);
+      prepare_token<ROW_THREADS>(DenseTokens{(const u16*)args.intermediate.values}, args.prepared, row);
     }
     if (ROW_THREADS > 32) __syncthreads();
   }

@@ -1,5 +1,5 @@
-// Activations as wgmma's second operand: how a token is written, and read back exactly. Uses OPERAND, and
-// STAGED_STEPS for the length of a row.
+// Activations prepared as wgmma's second operand: how a token is written, and read back exactly. Uses
+// OPERAND, and TOKEN_STEPS for the length of a row.
 //
 // A panel is 128 bytes of every token, in the K order of the weights' fragments and with wgmma's swizzle.
 // Tiles therefore reach shared memory by plain copies. A step of 128 k is one panel in e5m2, two in 16 bits.
@@ -11,8 +11,8 @@
 #include "weights.cuh"
 
 constexpr bool FP8 = OPERAND == Type::e5m2;
-constexpr int PANELS_PER_STEP = FP8 ? 1 : 2, PANELS = STAGED_STEPS * PANELS_PER_STEP;
-constexpr int BLOCKS = STAGED_STEPS * 4;
+constexpr int PANELS_PER_STEP = FP8 ? 1 : 2, PANELS = TOKEN_STEPS * PANELS_PER_STEP;
+constexpr int BLOCKS = TOKEN_STEPS * 4;
 // Top scales between these cannot overflow or underflow fp32 on the fast path.
 constexpr int LOWEST_TAME_SCALE = 127 - 60, HIGHEST_TAME_SCALE = 127 + 60;
 
@@ -64,7 +64,7 @@ struct ScaleRange {
   }
 };
 
-struct StagedTokens {
+struct PreparedTokens {
   u8* panels;      // [PANELS][rows][128]
   float* factors;  // [rows]
   u8* lifts;       // [rows][BLOCKS], in binades
@@ -116,7 +116,7 @@ struct StagedTokens {
               last = permute_bytes(x.pair[2], x.pair[3], 0x7531);
     const u32 word = index % 4, block = index / 4 % 4, odd = block % 2;
     const u32 swapped = __shfl_xor_sync(ALL_LANES, odd ? first : last, 4);
-    if (index / 16 >= STAGED_STEPS) return;
+    if (index / 16 >= TOKEN_STEPS) return;
     *(uint2*)(chunk(row, index / 16, 2 * word + odd) + block / 2 * 8) =
         odd ? uint2{swapped, last} : uint2{first, swapped};
   }
@@ -132,7 +132,7 @@ struct StagedTokens {
         x.pair[i + bit] = block & bit ? x.pair[i + bit] : swapped;
       }
     }
-    if (index / 16 < STAGED_STEPS) *(Octet*)chunk(row, index / 16, 4 * word + block) = x;
+    if (index / 16 < TOKEN_STEPS) *(Octet*)chunk(row, index / 16, 4 * word + block) = x;
   }
 };
 
@@ -151,9 +151,10 @@ struct DenseTokens {
   }
 };
 
-// THREADS threads, one warp or the whole block, stage a token. They hold all of it while they find its range.
+// THREADS threads, one warp or the whole block, prepare a token. They hold all of it while they find its
+// range.
 template <int THREADS>
-DEVICE void stage_token(const DenseTokens& source, const StagedTokens& staged, int row) {
+DEVICE void prepare_token(const DenseTokens& source, const PreparedTokens& prepared, int row) {
   constexpr int OCTETS = ceil_div(STEPS * 16, THREADS);
   const u32 thread = threadIdx.x % THREADS;
   Octet loaded[OCTETS] = {};
@@ -165,9 +166,9 @@ DEVICE void stage_token(const DenseTokens& source, const StagedTokens& staged, i
   ScaleRange range;
   UNROLL for (int i = 0; i < OCTETS; i++) range.include(x[i] = source.round(loaded[i]));
   range = range.across<THREADS>();
-  if (thread == 0) staged.factors[row] = range.factor();
-  UNROLL for (int i = 0; i < OCTETS; i++) staged.write(row, i * THREADS + thread, x[i], range);
+  if (thread == 0) prepared.factors[row] = range.factor();
+  UNROLL for (int i = 0; i < OCTETS; i++) prepared.write(row, i * THREADS + thread, x[i], range);
   if (range.is_wide()) {
-    UNROLL for (int i = 0; i < OCTETS; i++) staged.write_lift(row, i * THREADS + thread, x[i], range);
+    UNROLL for (int i = 0; i < OCTETS; i++) prepared.write_lift(row, i * THREADS + thread, x[i], range);
   }
 }
