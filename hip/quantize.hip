@@ -9,6 +9,7 @@
 //   INPUT_IS_FP16    1 for fp16, 0 for bf16
 //   SCALE_CARRY      what the scale rule adds to the bits of a block's maximum
 //   TIES_AWAY        1 if ties round away from zero, 0 if to even
+//   ROTATES          1 to rotate each block first, as fp4gemm/format/rotation.py does
 //   GROUP_LANES      threads in a workgroup
 //   GRID_WIDTH       workgroups in a full row of the grid
 
@@ -25,6 +26,7 @@ using u64 = unsigned long long;
 constexpr u32 kSignBit = 0x80000000;
 constexpr u32 kInfinityBits = 0x7F800000;
 constexpr u32 kNanScale = 255;
+constexpr float kRotationFactor = 0.17677669529663688f;  // one over the square root of 32
 // Half of fp16's last place, in fp32's bits. Setting it pushes a tie outwards and carries no other value
 // over a midpoint.
 constexpr u32 kTieBreaker = TIES_AWAY ? 0x1000 : 0;
@@ -41,6 +43,11 @@ __device__ inline u32 group_y() { return __builtin_amdgcn_workgroup_id_y(); }
 __device__ inline u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 __device__ inline float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
 __device__ inline float widen_fp16(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+
+__device__ inline u16 narrow_fp16(float value) {
+  asm("" : "+v"(value));  // or the product before it may join the conversion, and be rounded only once
+  return __builtin_bit_cast(u16, static_cast<_Float16>(value));
+}
 
 // The value in lane (this lane ^ kMask), for a mask of 1 or 2.
 template <int kMask>
@@ -63,6 +70,12 @@ __device__ inline float widen_fp16(u16 bits) {
   return value;
 }
 
+__device__ inline u16 narrow_fp16(float value) {
+  u16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
 template <int kMask>
 __device__ inline u32 swap_in_quad(u32 value) {
   return __shfl_xor_sync(0xFFFFFFFF, value, kMask);
@@ -73,6 +86,31 @@ __device__ inline u32 swap_in_quad(u32 value) {
 __device__ inline u32 larger(u32 a, u32 b) { return a > b ? a : b; }
 __device__ inline float widen(u16 bits) {
   return INPUT_IS_FP16 ? widen_fp16(bits) : float_of(u32(bits) << 16);
+}
+
+// To nearest even in x's own type. A NaN may become Inf, which makes the same scale.
+__device__ inline float round_to_input(float value) {
+  const u32 bits = bits_of(value);
+  const u32 half = (bits & kInfinityBits) == kInfinityBits ? 0 : 0x7FFF + (bits >> 16 & 1);
+  return widen(INPUT_IS_FP16 ? narrow_fp16(value) : (bits + half) >> 16);
+}
+
+// Butterflies 1, 2 and 4 apart lie within a lane. Those 8 and 16 apart cross the quad.
+__device__ inline void rotate(float (&values)[8]) {
+#pragma unroll
+  for (int step = 0; step < 24; ++step) {
+    const int apart = 1 << step / 8, i = step % 8;
+    if (i & apart) continue;
+    const float low = values[i], high = values[i | apart];
+    values[i] = low + high;
+    values[i | apart] = low - high;
+  }
+#pragma unroll
+  for (float& value : values) {
+    value = float_of(swap_in_quad<1>(bits_of(value))) + (lane_in_group() & 1 ? -value : value);
+    value = float_of(swap_in_quad<2>(bits_of(value))) + (lane_in_group() & 2 ? -value : value);
+    value = round_to_input(value * kRotationFactor);
+  }
 }
 
 // Eight scaled values -> their e2m1 codes, the first in the lowest nibble. Nearest even, saturating at 6.
@@ -122,14 +160,15 @@ extern "C" __global__ void fp4gemm_quantize(const EightValues* __restrict__ x, u
   const u32 row = block / BLOCKS_PER_ROW;
   const u32 column = u32(block) - row * BLOCKS_PER_ROW;
 
-  // Magnitudes order as their bits do, and there Inf and NaN come last.
   float values[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) values[i] = widen(loaded.pairs[i / 2] >> i % 2 * 16);
+  if (ROTATES) rotate(values);
+
+  // Magnitudes order as their bits do, and there Inf and NaN come last.
   u32 largest = 0;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    values[i] = widen(loaded.pairs[i / 2] >> i % 2 * 16);
-    largest = larger(largest, bits_of(values[i]) & ~kSignBit);
-  }
+  for (float value : values) largest = larger(largest, bits_of(value) & ~kSignBit);
   largest = larger(largest, swap_in_quad<1>(largest));
   largest = larger(largest, swap_in_quad<2>(largest));
 

@@ -15,6 +15,7 @@ from fp4gemm.routing.table.row import Row
 # Each has a module of the same name in stand_ins/, whose definitions take the place of its own.
 _REPLACED_MODULES = (
     "fp4gemm.backends.gfx950.aiter.bridge",
+    "fp4gemm.backends.gfx950.kernels.hip_runtime",
     "fp4gemm.backends.gfx950.kernels.hip_source",
     "fp4gemm.backends.registry",
     "fp4gemm.ops.planning",

@@ -39,7 +39,7 @@ def test_gfx950_makes_one_pass_in_registers(k, dtype, rounding):
 def test_nvrtc_builds_it_for_sm_90(k, dtype, rounding):
     from cuda.bindings import nvrtc
 
-    source = hip_quantizer_source(k, dtype, rounding).encode()
+    source = hip_quantizer_source(k, dtype, rounding, 32).encode()
     _, program = nvrtc.nvrtcCreateProgram(source, b"quantize.cu", 0, [], [])
     nvrtc.nvrtcAddNameExpression(program, HIP_QUANTIZER_NAME.encode())  # as torch asks for the kernel
     (status,) = nvrtc.nvrtcCompileProgram(program, 1, [b"--gpu-architecture=sm_90"])

@@ -9,6 +9,7 @@ import torch
 from fp4gemm import Rounding
 from fp4gemm.backends.gfx950.kernels import hip_quantizer
 from fp4gemm.format.layouts import unshuffle_scales
+from fp4gemm.format.rotation import rotate_blocks
 from fp4gemm.format.rounding import SCALE_CARRY, TIE_RULES, encode_blocks
 from fp4gemm.target import target_of
 from tests.contract.cases import EVEN, normal
@@ -23,10 +24,10 @@ in_each_place = pytest.mark.parametrize(
 )
 
 
-def quantised(x, rounding):
+def quantised(x, rounding, rotation=None):
     """Plain codes and scales, on x's device."""
     m, k = x.shape
-    data, scales = hip_quantizer.build_hip_quantizer(k, x.dtype, rounding, target_of(x.device))(x)
+    data, scales = hip_quantizer.build_hip_quantizer(k, x.dtype, rounding, target_of(x.device), rotation)(x)
     assert scales.shape == (m + -m % 32, (k + -k % 256) // 32)
     return data, unshuffle_scales(scales)[:m, : k // 32]
 
@@ -65,6 +66,14 @@ def test_every_bit_pattern(route, dtype, scale, ties):
     x = (bits - 2**15 * torch.randint(2, bits.shape)).short().view(dtype).view(-1, 256)
     rounding = Rounding(scale=scale, ties=ties)
     assert_same_bytes(quantised(route.put(x), rounding), encode_blocks(x, rounding))
+
+
+@in_each_place
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+def test_blocks_are_rotated_first(route, dtype):
+    patterns = torch.arange(2**16).short().view(dtype).view(-1, 256)
+    x = torch.cat([patterns, normal(2048, 256, dtype=dtype)])
+    assert_same_bytes(quantised(route.put(x), EVEN, 32), encode_blocks(rotate_blocks(x, 32), EVEN))
 
 
 @in_each_place

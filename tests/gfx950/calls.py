@@ -12,6 +12,7 @@ from fp4gemm import MXFP4Tensor
 from fp4gemm.backends.gfx950.routes import GFX950
 from fp4gemm.backends.portable.routes import PORTABLE
 from fp4gemm.backends.registry import named_target
+from fp4gemm.format.rotation import rotate_blocks
 from fp4gemm.precision import PRECISIONS
 from fp4gemm.problem import LinearOperands, MoeOperands
 from fp4gemm.sim.standins.triton_driver import SimulatedDriver
@@ -39,7 +40,7 @@ def random_weight(*shape, layout="aiter"):
 
 def exact_product(x, w, precision="a4w4"):
     return (
-        PRECISIONS[precision].round_activations(x, fp4gemm.Rounding()).double()
+        PRECISIONS[precision].round_activations(rotate_blocks(x, w.rotation), fp4gemm.Rounding()).double()
         @ exact_values(*w.to_packed()).T
     )
 

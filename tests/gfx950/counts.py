@@ -1,7 +1,6 @@
 """The tables in docs/gfx950.md: `python -m tests.gfx950.counts`. test_counts.py asserts their bounds."""
 
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
@@ -21,7 +20,7 @@ def software_quantiser():
     """The same tiles, loads and MFMAs, with the portable form's arithmetic in place of the conversion."""
     quantizer = Tiling.quantizer
     try:
-        with mock.patch.object(Tiling, "quantizer", lambda *args: replace(quantizer(*args), hardware=False)):
+        with mock.patch.object(Tiling, "quantizer", lambda *args: quantizer(*args)._replace(hardware=False)):
             fp4gemm.reload_routes()
             yield
     finally:

@@ -50,8 +50,9 @@ def check_launches(launches, route, precision):
         assert (resources.spills, resources.scratch_bytes) == (0, 0), launch.name
         assert resources.lds_bytes <= LDS_LIMIT, launch.name
         assert bool(code.mfma) == multiplies, launch.name
-        assert code.starting_with(SCALED_MFMA) == (code.mfma if precision == "a4w4" else 0), launch.name
+        assert code.starting_with(SCALED_MFMA) == (0 if precision == "a16w4" else code.mfma), launch.name
         assert bool(code.starting_with(TO_FP4)) == (quantises and precision == "a4w4"), launch.name
+        assert bool(code["v_cvt_scalef32_pk_fp8_f32"]) == (quantises and precision == "a8w4"), launch.name
         assert bool(code[FROM_FP4]) == (multiplies and precision == "a16w4"), launch.name
 
 
@@ -80,7 +81,9 @@ def test_a_row_fits_and_uses_the_fp4_instructions(row):
         LinearProblem(32, 201088, 2880, "a16w4", layout="aiter"),
         LinearProblem(4096, 5760, 2880, "a16w4", layout="aiter"),
         LinearProblem(4096, 5760, 2880, "a16w4", torch.float16),
+        LinearProblem(4096, 5760, 2880, "a8w4", layout="aiter", rotation=32),
         GPT_OSS,
+        replace(GPT_OSS, precision="a8w4", rotation=32),
         replace(GPT_OSS, precision="a16w4"),
         MoeProblem(8192, 2048, 7168, 384, 8, layout="aiter"),  # banks over 4 GiB
     ],
@@ -119,9 +122,9 @@ def test_non_temporal_marks_the_weight_loads(non_temporal):
     ("problem", "route"),
     [
         (LinearProblem(256, 2880, 2880, layout="aiter", rounding=MOE_ROUNDING), "direct"),
-        (LinearProblem(256, 2880, 2880, "a16w4", torch.float16, bias=torch.float16), "split_k"),
-        (LinearProblem(256, 2880, 2880, dtype=torch.float16), "two_pass"),
-        (replace(GPT_OSS, m=4096), "two_stage"),
+        (LinearProblem(256, 2880, 2880, "a16w4", torch.float16, bias=torch.float16, rotation=32), "split_k"),
+        (LinearProblem(256, 2880, 2880, "a8w4", torch.float16, rotation=32), "two_pass"),
+        (replace(GPT_OSS, m=4096, rotation=32), "two_stage"),
         (replace(GPT_OSS, m=4096, precision="a16w4", dtype=torch.float16, layout="plain"), "two_stage"),
     ],
     ids=["direct", "split_k", "two_pass", "two_stage a4w4", "two_stage a16w4"],

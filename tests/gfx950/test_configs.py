@@ -1,6 +1,7 @@
 """Any config that a route accepts must be right. Triton picks its layouts afresh for each one."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import torch
 import fp4gemm
 from fp4gemm import Choice, LinearProblem
 from fp4gemm.backends.gfx950.routes import GFX950
+from tests.contract.cases import check_moe, random_layer
+from tests.contract.routes import Runner
 from tests.gfx950.calls import exact_product, random_weight
 from tests.support import excess_error
 
@@ -19,6 +22,7 @@ def check_in_simulator(problem, choice):
         torch.randn(problem.m, problem.k).to(problem.dtype),
         random_weight(problem.n, problem.k, layout=problem.layout),
     )
+    w = replace(w, rotation=problem.rotation)
     with fp4gemm.sim.gfx950():
         y = fp4gemm.linear(x, w, precision=problem.precision, route=choice)
     assert excess_error(y, exact_product(x, w, problem.precision)) < 1e-6, (problem, choice)
@@ -28,12 +32,26 @@ def check_in_simulator(problem, choice):
 def test_a_random_config(seed):
     pick = random.Random(seed).choice
     sizes = pick([1, 19, 130]), pick([5, 130, 256]), pick([32, 224, 1024, 2080])
-    forms = pick(["a4w4", "a16w4"]), pick([torch.bfloat16, torch.float16]), pick(["aiter", "plain"])
-    problem = LinearProblem(*sizes, *forms)
+    forms = pick(["a4w4", "a8w4", "a16w4"]), pick([torch.bfloat16, torch.float16]), pick(["aiter", "plain"])
+    problem = LinearProblem(*sizes, *forms, rotation=pick([None, None, 32]))
     route = GFX950.find("linear", pick(["direct", "split_k", "two_pass"]))
     configs = ({option: pick(values) for option, values in route.options.items()} for _ in range(1000))
     config = next(config for config in configs if not route.rejects(config, problem, None))
     check_in_simulator(problem, Choice(route.name, config))
+
+
+@pytest.mark.parametrize(
+    ("route", "precision"), [("direct", "a8w4"), ("split_k", "a16w4"), ("two_pass", "a4w4")]
+)
+def test_the_portable_form(route, precision):
+    check_in_simulator(LinearProblem(19, 48, 352, precision, rotation=32), Choice(route, form="portable"))
+
+
+def test_the_portable_form_of_moe():
+    with fp4gemm.sim.gfx950():
+        check_moe(
+            Runner("sim", "two_stage", "portable", "plain"), random_layer(40).rotated(), precision="a8w4"
+        )
 
 
 @pytest.mark.parametrize(("block_n", "block_k", "num_warps"), [(32, 128, 2), (32, 256, 4), (128, 128, 8)])

@@ -11,6 +11,8 @@ from fp4gemm.backends.gfx950.kernels.dense import tile_of_program
 from fp4gemm.backends.gfx950.kernels.moe_sort import most_tiles, sort_and_quantize
 from fp4gemm.backends.gfx950.kernels.quantizer import quantize_with_triton
 from fp4gemm.backends.gfx950.kernels.specs import QuantizerSpec
+from fp4gemm.format.mxfp8 import encode_mxfp8
+from fp4gemm.format.rotation import rotate_blocks
 from fp4gemm.format.rounding import SCALE_CARRY, TIE_RULES, encode_blocks
 from fp4gemm.problem import MoeOperands
 from fp4gemm.target import target_of
@@ -55,7 +57,7 @@ def test_every_value_quantises_as_defined(device, scale, ties, dtype, hardware):
         skip_without_gfx950(device)
     x = every_value(dtype)
     codes, scales = quantize_with_triton(
-        x.to(device), QuantizerSpec(SCALE_CARRY[scale], ties == "away", hardware)
+        x.to(device), QuantizerSpec(4, SCALE_CARRY[scale], ties == "away", False, hardware)
     )
     expected_codes, expected_scales = encode_blocks(x, Rounding(scale=scale, ties=ties))
     assert torch.equal(scales.cpu(), expected_scales)
@@ -63,8 +65,27 @@ def test_every_value_quantises_as_defined(device, scale, ties, dtype, hardware):
 
 
 @pytest.mark.newest_triton
+@pytest.mark.parametrize("hardware", [True, False], ids=["hardware", "software"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_every_value_becomes_mxfp8_as_defined(device, dtype, hardware):
+    if hardware:
+        skip_without_gfx950(device)
+    x = every_value(dtype)
+    actual = quantize_with_triton(x.to(device), QuantizerSpec(8, SCALE_CARRY["even"], False, False, hardware))
+    torch.testing.assert_close([part.cpu() for part in actual], list(encode_mxfp8(x)), rtol=0, atol=0)
+
+
+@pytest.mark.newest_triton
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_blocks_are_rotated_to_the_bit(device, dtype):
+    x = torch.cat([every_value(dtype)[::3], torch.randn(1 << 14, 32).to(dtype)])
+    (actual,) = quantize_with_triton(x.to(device), QuantizerSpec(16, 0, False, True, False))
+    torch.testing.assert_close(actual.cpu(), rotate_blocks(x, 32), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.newest_triton
 @pytest.mark.parametrize("form", ["native", "portable"])
-@pytest.mark.parametrize("precision", ["a4w4", "a16w4"])
+@pytest.mark.parametrize("precision", ["a4w4", "a8w4", "a16w4"])
 def test_every_code_under_every_scale_is_multiplied_exactly(device, precision, form):
     """Weight row s has scale s. A row of x picks one code, by a factor that keeps some scales in range."""
     if form == "native":
@@ -114,7 +135,7 @@ def test_slots_are_sorted_stably_into_tiles(device, tokens, top_k, experts, spre
     ids[0] = experts - 1
     problem, x = MoeProblem(tokens, 32, 32, experts, top_k), torch.empty(tokens, 32, device=device).bfloat16()
     operands = MoeOperands(x, None, None, None, ids.to(device))
-    result = sort_and_quantize(problem, operands, None, 16, QuantizerSpec(0, False, False))
+    result = sort_and_quantize(problem, operands, None, 16, QuantizerSpec(4, 0, False, False, False))
     row_of_slot, token_of_row, tiles, tile_count = (part.cpu() for part in result)
 
     ids = ids.flatten()

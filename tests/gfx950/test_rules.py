@@ -58,7 +58,9 @@ def test_powers_of_two_warm_every_m(layer):
 @pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: f"{layer.op} {layer.n}x{layer.k}")
 def test_every_route_completes_to_a_config_that_it_accepts(layer):
     routes = [route for route in routes_for(layer.op, "gfx950") if not route.needs]
-    forms = itertools.product((1, 17, 64, 128, 700, 8192), ("a4w4", "a16w4"), (torch.bfloat16, torch.float16))
+    forms = itertools.product(
+        (1, 17, 64, 128, 700, 8192), ("a4w4", "a8w4", "a16w4"), (torch.bfloat16, torch.float16)
+    )
     for route, (m, precision, dtype) in itertools.product(routes, forms):
         problem = replace(layer, m=m, precision=precision, dtype=dtype)
         config = route.configure({}, problem, GFX950)

@@ -85,7 +85,7 @@ def _linear_rejects(route: str, config: Config, problem: LinearProblem, target: 
 
 
 def _linear_candidates(route: str, problem: LinearProblem, target: Target) -> Iterator[Config]:
-    if route == "two_pass" and not precision_of(problem).quantizes:
+    if route == "two_pass" and not (precision_of(problem).quantizes or problem.rotation):
         return  # the same kernel as direct
     yield {}
     tiles = _fitting_tiles(route, problem)

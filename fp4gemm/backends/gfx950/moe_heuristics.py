@@ -36,7 +36,7 @@ def _complete_two_stage(given: Config, problem: MoeProblem, target: Target) -> C
     """A light tile holds an average expert with room to spare, and a busy one as many tokens as it can."""
     tokens, packed = rows_bucket(problem.m), precision_of(problem).quantizes
     slots = tokens * problem.top_k
-    tallest = given.get("busy_block_m", min(tokens, 128 if packed else 64))
+    tallest = given.get("busy_block_m", min(tokens, 128 if problem.precision == "a4w4" else 64))
     block_m = given.get("block_m", min(rows_bucket(ceil_div(3 * slots, 2 * problem.experts)), 64, tallest))
     starved = min(problem.experts, slots) * ceil_div(2 * problem.n, 128) < target.compute_units
     crowded = packed and slots // 128 * ceil_div(2 * problem.n, 256) >= 2 * target.compute_units

@@ -15,7 +15,7 @@ from fp4gemm.target import Target
 DIRECT = triton_linear_route("direct", build_direct)
 # The same kernel over slices of K, then a sum in a fixed order.
 SPLIT_K = triton_linear_route("split_k", build_split_k, splits=range(1, 65))
-# The HIP quantiser, then our GEMM on its codes. HIP_ASM is the same with aiter's ASM GEMM.
+# A Triton quantiser, then our GEMM on its codes. HIP_ASM is the HIP quantiser, then aiter's ASM GEMM.
 TWO_PASS = triton_linear_route("two_pass", build_two_pass)
 # Sort and quantise, gate/up, down, sum. AITER_CK is the same with aiter's kernels.
 TWO_STAGE = triton_moe_route("two_stage", build_two_stage)
@@ -28,7 +28,8 @@ def linear_rule(problem: LinearProblem, target: Target) -> tuple[str, ...]:
         return ("split_k",)
     # `direct` quantises x again for every tile of N, which pays only while that costs less than a launch.
     much_to_quantize = rows > 64 or (rows > 16 and rows * problem.n * problem.k > 1 << 32)
-    return ("hip_asm", "two_pass") if much_to_quantize and precision_of(problem).quantizes else ("direct",)
+    changes_x = precision_of(problem).quantizes or problem.rotation
+    return ("hip_asm", "two_pass") if much_to_quantize and changes_x else ("direct",)
 
 
 def moe_rule(problem: MoeProblem, target: Target) -> tuple[str, ...]:

@@ -4,9 +4,15 @@ import torch
 
 from fp4gemm.backends.route import Config
 from fp4gemm.format.layouts import ceil_div
+from fp4gemm.format.rotation import ROTATIONS
 from fp4gemm.problem import ANY_DTYPE_AND_ROUNDING, Problem, precision_of
 
-TRITON_SUPPORTS = {"precision": ("a4w4", "a16w4"), "layout": ("plain", "aiter"), **ANY_DTYPE_AND_ROUNDING}
+TRITON_SUPPORTS = {
+    "precision": ("a4w4", "a8w4", "a16w4"),
+    "layout": ("plain", "aiter"),
+    "rotation": ROTATIONS,
+    **ANY_DTYPE_AND_ROUNDING,
+}
 TILE_OPTIONS = {
     "block_m": (4, 8, 16, 32, 64, 128, 256),
     "block_n": (32, 64, 128, 256),
@@ -39,7 +45,7 @@ def leanest_block_k(k: int, block_m: int, problem: Problem) -> int:
 
 
 def tile_fault(tile: tuple[int, int, int], config: Config, problem: Problem, *, packed: bool) -> str | None:
-    """Why a tile of M x N x K cannot run on gfx950, or None. `packed` activations are already MXFP4."""
+    """Why a tile of M x N x K cannot run on gfx950, or None. `packed` activations are already quantised."""
     m, n, k = tile
     name, lanes = f"a {m}x{n}x{k} tile", 64 * config["num_warps"]
     if not precision_of(problem).quantizes and n * k // 32 < lanes:
@@ -47,8 +53,10 @@ def tile_fault(tile: tuple[int, int, int], config: Config, problem: Problem, *, 
         return (
             f"{name} has fewer scales than its {lanes} lanes, which Triton 3.6 miscompiles; use fewer warps"
         )
+    if problem.precision == "a8w4" and config["num_warps"] == 1:
+        return "on one warp Triton does not use the scaled MFMA, which a8w4 needs; use more warps"
     m *= row_weight(problem)
-    step_bytes = m * k * 17 // 32 if packed else m * k * 2
+    step_bytes = m * k * (4 * precision_of(problem).activation_bits + 1) // 32 if packed else m * k * 2
     step_bytes += n * k * 17 // 32
     if (lds := step_bytes * max(1, config["num_stages"] - 1)) > _GFX950_LDS_BYTES:
         return f"{name} with num_stages {config['num_stages']} needs {lds} bytes of LDS; there is 160 KB"

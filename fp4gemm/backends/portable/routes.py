@@ -4,6 +4,7 @@ import functools
 from dataclasses import replace
 
 from fp4gemm.backends.gfx950.routes import DIRECT, SPLIT_K, TWO_PASS, TWO_STAGE, linear_rule, moe_rule
+from fp4gemm.backends.gfx950.tiles import row_weight
 from fp4gemm.backends.route import Backend, Config, Route
 from fp4gemm.problem import Problem
 from fp4gemm.target import Target
@@ -32,6 +33,8 @@ def portable_route(native: Route) -> Route:
         for option, (low, high) in _PORTABLE_BOUNDS.items():
             if option in config:
                 config[option] = min(max(config[option], low), high)
+        if problem.rotation and row_weight(problem) > 1 and problem.op == "linear":
+            config["block_m"] = min(config["block_m"], 32)  # x is there as loaded, and twice more as bf16
         return {option: value for option, value in config.items() if option not in _GFX950_ONLY_OPTIONS}
 
     def candidates(problem: Problem, target: Target) -> list[Config]:

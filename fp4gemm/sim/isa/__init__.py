@@ -2,7 +2,7 @@
 
 from fp4gemm.sim.decode import Instruction
 from fp4gemm.sim.errors import UnsupportedInstruction
-from fp4gemm.sim.isa import cross_lane, data_share, fp4, matrix, packed, scalar, vector, vector_memory
+from fp4gemm.sim.isa import cross_lane, data_share, fp4, fp8, matrix, packed, scalar, vector, vector_memory
 from fp4gemm.sim.isa.registry import Step, Stop, model_for
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "cross_lane",
     "data_share",
     "fp4",
+    "fp8",
     "matrix",
     "packed",
     "scalar",

@@ -11,11 +11,12 @@ import numpy as np
 from fp4gemm.sim.decode import Instruction, Operand
 from fp4gemm.sim.errors import UnsupportedInstruction
 from fp4gemm.sim.isa.fp4 import FP4_VALUES, SCALE_VALUES
+from fp4gemm.sim.isa.fp8 import FP8_VALUES
 from fp4gemm.sim.isa.operands import F32, U16, U32, Reader, reader
 from fp4gemm.sim.isa.registry import Step, models
 from fp4gemm.sim.waves import LANES, Waves
 
-_FP4_FORMAT = 4
+_FP8_FORMAT, _FP4_FORMAT = 0, 4
 _BYTE = np.arange(256)
 # Both values of a byte as one item, so that a single look-up decodes it.
 _FP4_PAIRS = np.stack([FP4_VALUES[_BYTE & 15], FP4_VALUES[_BYTE >> 4]], axis=1).view(np.uint64)[:, 0]
@@ -59,23 +60,29 @@ def multiply(instruction: Instruction, side: str, type_name: str) -> Step:
 
 @models(r"v_mfma(_scale)?_f32_(16|32)x\2x\d+_f8f6f4")
 def multiply_scaled(instruction: Instruction, scaled: str | None, side: str) -> Step:
-    """Each lane holds one block of 32 values, and its scale in the byte that op_sel and op_sel_hi number."""
-    if instruction.take("cbsz") != _FP4_FORMAT or instruction.take("blgp") != _FP4_FORMAT:
-        raise UnsupportedInstruction("only FP4 operands (cbsz:4 blgp:4) are modelled")
+    """Each lane holds 32 values, and one block's scale in the byte that op_sel and op_sel_hi number."""
+    formats = instruction.take("cbsz"), instruction.take("blgp")
+    if not {*formats} <= {_FP8_FORMAT, _FP4_FORMAT}:
+        raise UnsupportedInstruction("only e4m3 and FP4 operands (0 and 4 in cbsz and blgp) are modelled")
     size, (a, b) = int(side), instruction.operands[1:3]
     low_bits, high_bits = instruction.take("op_sel", [0, 0]), instruction.take("op_sel_hi", [1, 1])
     scales = instruction.operands[4:] if scaled else [Operand("constant", value=0x7F7F7F7F)] * 2
     scale_readers = [reader(scales[at], U32, f"BYTE_{low_bits[at] + 2 * high_bits[at]}") for at in range(2)]
 
+    def values(data: np.ndarray, number_format: int) -> np.ndarray:
+        """[waves, block, row, 32]. An FP4 lane holds a block, and an FP8 lane 16 values of each half of K."""
+        if number_format == _FP4_FORMAT:
+            return _FP4_PAIRS.take(data).view(F32).reshape(len(data), -1, size, 32)
+        runs = FP8_VALUES.take(data).reshape(len(data), -1, 2, size, 2, 16).transpose(0, 4, 1, 3, 2, 5)
+        return runs.astype(np.float64, order="C").reshape(len(data), -1, size, 32)
+
     def product(waves: Waves) -> np.ndarray:
         blocks = (waves.count, LANES // size, size)
-        left, right = (
-            _FP4_PAIRS.take(waves.lane_bytes(each)).view(F32).reshape(*blocks, 32) for each in (a, b)
-        )
+        left, right = map(values, (waves.lane_bytes(a), waves.lane_bytes(b)), formats)
         left_scale, right_scale = (
             SCALE_VALUES.take(waves.spread(read(waves))).reshape(blocks) for read in scale_readers
         )
-        sums = left @ right.transpose(0, 1, 3, 2)  # exact in float32
+        sums = left @ right.transpose(0, 1, 3, 2)  # exact
         return np.einsum("wkij,wki,wkj->wij", sums.astype(np.float64), left_scale, right_scale)
 
     return _accumulation(instruction, size, product)

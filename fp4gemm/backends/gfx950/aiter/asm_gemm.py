@@ -1,9 +1,10 @@
 """`hip_asm`: the HIP quantiser, then one of the tiles of aiter's ASM GEMM."""
 
-from fp4gemm.backends.gfx950.aiter.limits import AITER_PACKAGE, AITER_SUPPORTS, aiter_size_fault
+from fp4gemm.backends.gfx950.aiter.limits import AITER_PACKAGE, AITER_SUPPORTS, HIP_COMPILER, aiter_size_fault
 from fp4gemm.backends.gfx950.builders import build_hip_asm
 from fp4gemm.backends.route import Config, Route
 from fp4gemm.format.layouts import ceil_div
+from fp4gemm.format.rotation import ROTATIONS
 from fp4gemm.format.rounding import Rounding
 from fp4gemm.problem import LinearProblem
 from fp4gemm.target import Target
@@ -47,8 +48,8 @@ HIP_ASM = Route(
     name="hip_asm",
     build=build_hip_asm,
     # No bias: the kernels for shuffled weights never read it.
-    supports={**AITER_SUPPORTS, "rounding": (Rounding,)},
-    needs=(AITER_PACKAGE,),
+    supports={**AITER_SUPPORTS, "rounding": (Rounding,), "rotation": ROTATIONS},
+    needs=(AITER_PACKAGE, HIP_COMPILER),
     limits=_hip_asm_limits,
     options={"tile": tuple(ASM_TILES)},
     complete=lambda given, problem, target: given or _ranked_asm_tiles(problem, target)[0],

@@ -24,7 +24,7 @@ from fp4gemm.target import Target
 
 
 def build_asm_gemm(problem: LinearProblem, target: Target, *, tile: str) -> LinearLauncher:
-    quantize_x = build_hip_quantizer(problem.k, problem.dtype, problem.rounding, target)
+    quantize_x = build_hip_quantizer(problem.k, problem.dtype, problem.rounding, target, problem.rotation)
     kernel_name = asm_kernel_name(tile)
 
     def launch(operands: LinearOperands, out: torch.Tensor) -> None:

@@ -1,12 +1,14 @@
-"""What both of aiter's routes need, and the sizes that neither can take."""
+"""What aiter's routes need, and the sizes that neither can take."""
 
 import torch
 
 from fp4gemm.backends.gfx950.aiter.bridge import why_aiter_is_missing
+from fp4gemm.backends.gfx950.kernels.hip_runtime import why_hip_does_not_compile
 from fp4gemm.backends.route import Dependency
 from fp4gemm.problem import Problem
 
 AITER_PACKAGE = Dependency("aiter", why_aiter_is_missing)
+HIP_COMPILER = Dependency("hiprtc", why_hip_does_not_compile)
 AITER_SUPPORTS = {"precision": ("a4w4",), "dtype": (torch.bfloat16,), "layout": ("aiter",)}
 _AITER_LARGEST_BYTES = 2**31 - 1  # what a signed 32-bit offset reaches
 

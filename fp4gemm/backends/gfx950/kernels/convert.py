@@ -1,30 +1,41 @@
-"""A tile in registers to MXFP4 and back, with the bytes that `format.rounding` defines."""
+"""A tile in registers to MXFP4 or MXFP8 and back, with the bits that `fp4gemm.format` defines.
+
+A lane holds eight neighbouring values, as four dwords of two, and four neighbouring lanes hold a block.
+"""
 
 import triton
 import triton.language as tl
 
+from fp4gemm.format.mxfp8 import MXFP8_SCALE_OFFSET
+from fp4gemm.format.rotation import ROTATION_FACTOR
 
-def _conversion_asm(source_type: str, sources: list[str], scale: str) -> tl.constexpr:
-    """Four conversions, each of which writes one byte of $0.
+_FP8_SCALE_OFFSET = tl.constexpr(MXFP8_SCALE_OFFSET)
+_ROTATION_FACTOR = tl.constexpr(ROTATION_FACTOR)
+
+
+def _conversion_asm(types: str, sources: list[str], scale: str) -> tl.constexpr:
+    """Conversions of two values each, which fill $0 between them.
 
     The compiler pads no hazards around inline assembly. So this waits for an MFMA that may still be reading
     $0, after each partial write, and for an MFMA that may read $0 next.
     """
-    selectors = ("", " op_sel:[0,0,1,0]", " op_sel:[0,0,0,1]", " op_sel:[0,0,1,1]")
+    places = ("0,0", "1,0", "0,1", "1,1")[:: 4 // len(sources)]
     conversions = "\ns_nop 0\n".join(
-        f"v_cvt_scalef32_pk_fp4_{source_type} $0, {source}, {scale}{selector}"
-        for source, selector in zip(sources, selectors, strict=True)
+        f"v_cvt_scalef32_pk_{types} $0, {source}, {scale} op_sel:[0,0,{place}]"
+        for source, place in zip(sources, places, strict=True)
     )
     return tl.constexpr(f"s_nop 2\n{conversions}\ns_nop 1")
 
 
-_FP4_FROM_BF16 = _conversion_asm("bf16", ["$1", "$2", "$3", "$4"], "$5")
-_FP4_FROM_FP32 = _conversion_asm("f32", ["$1, $2", "$3, $4", "$5, $6", "$7, $8"], "$9")
+_FP4_FROM_BF16 = _conversion_asm("fp4_bf16", ["$1", "$2", "$3", "$4"], "$5")
+_FP4_FROM_FP32 = _conversion_asm("fp4_f32", ["$1, $2", "$3, $4", "$5, $6", "$7, $8"], "$9")
+# Triton's own cast to FP8 sets a mode in which fp16 results saturate, where they must overflow.
+_FP8_FROM_FP32 = _conversion_asm("fp8_f32", ["$1, $2", "$3, $4"], "$5")
 
 
 @triton.jit
 def quantize_tile(x: tl.tensor, spec: tl.constexpr) -> tl.tuple:
-    """[R, C] bf16 or fp16 -> [R, C/2] packed codes and [R, C/32] scales. Under scale 255 lie any codes."""
+    """[R, C] bf16 or fp16 -> bytes of codes and [R, C/32] scales, or (values,). Any codes lie under NaN."""
     low, high = x.to(tl.uint16, bitcast=True).reshape(x.shape[0], x.shape[1] // 2, 2).split()
     return quantize_pairs(low.to(tl.uint32) | high.to(tl.uint32) << 16, x.dtype, spec)
 
@@ -34,22 +45,61 @@ def quantize_pairs(tile: tl.tensor, dtype: tl.constexpr, spec: tl.constexpr) -> 
     """The same for [R, C/2] dwords of two values each. Loaded so, the compiler never takes them apart."""
     rows: tl.constexpr = tile.shape[0]
     blocks: tl.constexpr = tile.shape[1] // 16
-    # A lane loads four pairs, and turns them into one dword of codes.
     even, odd = tile.reshape(rows, blocks, 4, 2, 2).split()
     first, third = even.split()
     second, fourth = odd.split()
     pairs = first, second, third, fourth
-
-    # Each lane works out its own scale before the maximum, or Triton would repeat that work in every wave.
-    largest = _fp32_bits(_largest_magnitude(pairs), dtype)
-    scales = tl.where(largest < 0x7F800000, tl.maximum((largest + spec.scale_carry) >> 23, 2) - 2, 255)
-    scales = tl.max(scales, 2, keep_dims=True)
-    if spec.hardware:
-        words = _encode_in_hardware(pairs, scales, dtype, spec.ties_away)
+    if spec.rotates:
+        pairs = _rotate(pairs, dtype)
+    if spec.bits == 16:
+        words = _join_four(pairs)
+        values = tl.join(words, words >> 16).to(tl.uint16).to(dtype, bitcast=True)
+        result: tl.tuple = (values.reshape(rows, blocks * 32),)
     else:
-        words = _encode_in_software(pairs, scales, dtype, spec.ties_away)
-    codes = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24)).to(tl.uint8)
-    return codes.reshape(rows, blocks * 16), scales.to(tl.uint8).reshape(rows, blocks)
+        # Each lane works out its scale before the maximum, or Triton would repeat that work in every wave.
+        largest = _fp32_bits(_largest_magnitude(pairs), dtype)
+        top = (largest + spec.scale_carry) >> 23
+        scales = tl.maximum(top, 2) - 2 if spec.bits == 4 else tl.minimum(top + _FP8_SCALE_OFFSET, 254)
+        scales = tl.max(tl.where(largest < 0x7F800000, scales, 255), 2, keep_dims=True)
+        codes = _encode(pairs, scales, dtype, spec).reshape(rows, blocks * 4 * spec.bits)
+        result = codes, scales.to(tl.uint8).reshape(rows, blocks)
+    return result
+
+
+@triton.jit
+def _join_four(parts: tl.tuple) -> tl.tensor:
+    return tl.join(tl.join(parts[0], parts[2]), tl.join(parts[1], parts[3]))
+
+
+@triton.jit
+def _rotate(pairs: tl.tuple, dtype: tl.constexpr) -> tl.tuple:
+    """Butterflies 1, 2 and 4 apart lie within a lane. Those 8 and 16 apart cross the block's lanes."""
+    values = _widen(pairs, dtype, False)
+    for _ in tl.static_range(3):
+        # Sums first, then differences: three such rounds leave every value in its own place.
+        sums: tl.tuple = ()
+        differences: tl.tuple = ()
+        for index in tl.static_range(0, 8, 2):
+            sums += (values[index] + values[index + 1],)
+            differences += (values[index] - values[index + 1],)
+        values = sums + differences
+    signs = 1.0 - 2.0 * tl.arange(0, 2)
+    rotated: tl.tuple = ()
+    for index in tl.static_range(0, 8, 2):
+        pair = tl.join(values[index], values[index + 1])
+        pair = pair.reshape(pair.shape[0], pair.shape[1], 2, 2, 2)
+        pair = _other_lane(pair, 3) + pair * signs[:, None]
+        pair = _other_lane(pair, 2) + pair * signs[:, None, None]
+        halves = (pair * _ROTATION_FACTOR).to(dtype).to(tl.uint16, bitcast=True).to(tl.uint32)
+        low, high = halves.reshape(pair.shape[0], pair.shape[1], 4, 2).split()
+        rotated += (low | high << 16,)
+    return rotated
+
+
+@triton.jit
+def _other_lane(values: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    bits = values.to(tl.uint32, bitcast=True)
+    return (tl.xor_sum(bits, axis, keep_dims=True) ^ bits).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -74,58 +124,76 @@ def _fp32_bits(pair: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _widen(pairs: tl.tuple, dtype: tl.constexpr, ties_away: tl.constexpr) -> tl.tuple:
-    """The eight values as fp32 bits, ready to be rounded to even."""
+    """The eight values in fp32, ready to be rounded to even."""
     values: tl.tuple = ()
     for index in tl.static_range(8):
         bits = _fp32_bits(pairs[index // 2] >> index % 2 * 16, dtype)
-        # The last bit of a widened value is clear. Setting it moves a tie, and nothing else, outwards.
-        values += (bits | 1 if ties_away else bits,)
+        # Half of fp16's last place moves a tie, and nothing else, outwards.
+        values += ((bits | 0x1000 if ties_away else bits).to(tl.float32, bitcast=True),)
     return values
 
 
 @triton.jit
-def _encode_in_hardware(
-    pairs: tl.tuple, scales: tl.tensor, dtype: tl.constexpr, ties_away: tl.constexpr
-) -> tl.tensor:
-    if dtype == tl.bfloat16 and not ties_away:
-        operands = pairs
-        operands += (scales << 23,)
-        words = tl.inline_asm_elementwise(_FP4_FROM_BF16, "=&v" + ",v" * 5, operands, tl.uint32, True, 1)
+def _encode(pairs: tl.tuple, scales: tl.tensor, dtype: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+    """A lane's bytes of codes."""
+    values = _widen(pairs, dtype, spec.ties_away)
+    if not spec.hardware:
+        # The reciprocal of scale 254 is subnormal.
+        reciprocal = tl.maximum((254 - scales) << 23, 1 << 22).to(tl.float32, bitcast=True)
+        even = _round_to_code(_join_four((values[0], values[2], values[4], values[6])), reciprocal, spec.bits)
+        odd = _round_to_code(_join_four((values[1], values[3], values[5], values[7])), reciprocal, spec.bits)
+        codes = tl.join(even, odd) if spec.bits == 8 else even | odd << 4
+    elif spec.bits == 8:
+        low, high = _convert(_FP8_FROM_FP32, values[:4], scales), _convert(_FP8_FROM_FP32, values[4:], scales)
+        codes = _bytes_of(tl.join(low, high))
+    elif dtype == tl.bfloat16 and not spec.ties_away:
+        codes = _bytes_of(_convert(_FP4_FROM_BF16, pairs, scales))
     else:
-        operands = _widen(pairs, dtype, ties_away)
-        operands += (scales << 23,)
-        words = tl.inline_asm_elementwise(_FP4_FROM_FP32, "=&v" + ",v" * 9, operands, tl.uint32, True, 1)
-    return words
+        codes = _bytes_of(_convert(_FP4_FROM_FP32, values, scales))
+    return codes
 
 
 @triton.jit
-def _encode_in_software(
-    pairs: tl.tuple, scales: tl.tensor, dtype: tl.constexpr, ties_away: tl.constexpr
-) -> tl.tensor:
-    values = _widen(pairs, dtype, ties_away)
-    reciprocal = ((254 - scales) << 23).to(tl.float32, bitcast=True)
-    words = tl.zeros_like(values[0])
-    for index in tl.static_range(8):
-        scaled = (values[index] & 0x7FFFFFFF).to(tl.float32, bitcast=True) * reciprocal
-        # e2m1 steps by 0.5 below 2, by 1 below 4, then by 2. Adding 2^23 steps rounds to a whole number
-        # of steps, and leaves that number in the low bits.
-        binade = tl.maximum(scaled.to(tl.uint32, bitcast=True) >> 23, 127)
-        rounded = scaled + ((binade + 22) << 23).to(tl.float32, bitcast=True)
-        magnitude = tl.minimum((rounded.to(tl.uint32, bitcast=True) & 7) + 2 * (binade - 127), 7)
-        words |= (magnitude | values[index] >> 31 << 3) << 4 * index
-    return words
+def _convert(code: tl.constexpr, operands: tl.tuple, scales: tl.tensor) -> tl.tensor:
+    operands += (scales << 23,)
+    return tl.inline_asm_elementwise(code, "=&v" + ",v" * len(operands), operands, tl.uint32, True, 1)
+
+
+@triton.jit
+def _bytes_of(words: tl.tensor) -> tl.tensor:
+    return _join_four((words, words >> 8, words >> 16, words >> 24)).to(tl.uint8)
+
+
+@triton.jit
+def _round_to_code(values: tl.tensor, reciprocal: tl.tensor, bits: tl.constexpr) -> tl.tensor:
+    """e2m1 or e4m3. Adding 2^23 steps leaves the nearest whole number of steps in the low bits."""
+    scaled = values * reciprocal[:, :, :, None, None]
+    mantissa: tl.constexpr = bits // 2 - 1
+    lowest: tl.constexpr = 127 if bits == 4 else 121
+    binade = tl.maximum(tl.abs(scaled).to(tl.uint32, bitcast=True) >> 23, lowest)
+    rounded = tl.abs(scaled) + ((binade + (23 - mantissa)) << 23).to(tl.float32, bitcast=True)
+    magnitude = (rounded.to(tl.uint32, bitcast=True) & 31) + ((binade - lowest) << mantissa)
+    sign = scaled.to(tl.uint32, bitcast=True) >> 31 << bits - 1
+    return (tl.minimum(magnitude, (1 << bits - 1) - 1) | sign).to(tl.uint8)
 
 
 @triton.jit
 def dequantize_tile(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """[R, C/2] codes and [R, C/32] scales -> [R, C] bf16, which holds every such value that fp32 does."""
-    nibbles = tl.join(codes & 15, codes >> 4).to(tl.uint16).reshape(scales.shape[0], scales.shape[1], 32)
-    # An e2m1 code in fp16's sign bit and bits 9 to 11 is its value times 2^-14.
-    values = ((nibbles & 7) << 9 | (nibbles & 8) << 12).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+    """Codes and [R, C/32] scales -> [R, C] bf16, which holds every such value that fp32 does."""
+    # Lined up with fp16's mantissa, an e2m1 code is its value times 2^-14, and an e4m3 one times 2^-8.
+    if codes.shape[1] == 16 * scales.shape[1]:
+        wide = tl.join(codes & 15, codes >> 4).to(tl.uint16)
+        values = ((wide & 7) << 9 | (wide & 8) << 12).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+    else:
+        wide = codes.to(tl.uint16)
+        values = ((wide & 127) << 7 | (wide & 128) << 8).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
     # The top mantissa bit turns scale 0 into the subnormal 2^-127, and scale 255 into NaN.
     factors = scales.to(tl.uint32) << 23 | tl.where((scales == 0) | (scales == 255), 1 << 22, 0)
-    values *= factors.to(tl.float32, bitcast=True)[:, :, None]
-    return _truncate_to_bf16(values).reshape(codes.shape[0], codes.shape[1] * 2)
+    values = (
+        values.reshape(scales.shape[0], scales.shape[1], 32)
+        * factors.to(tl.float32, bitcast=True)[:, :, None]
+    )
+    return _truncate_to_bf16(values).reshape(scales.shape[0], scales.shape[1] * 32)
 
 
 @triton.jit

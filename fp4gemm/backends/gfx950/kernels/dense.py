@@ -3,7 +3,6 @@
 One program computes a block_m x block_n tile over one split of K. The grid is (tiles, splits).
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,13 +10,12 @@ import torch
 import triton
 import triton.language as tl
 
-from fp4gemm.backends.gfx950.kernels.hip_quantizer import build_hip_quantizer
 from fp4gemm.backends.gfx950.kernels.k_loop import activations_at, multiply_tile, weights_at
 from fp4gemm.backends.gfx950.kernels.quantizer import quantize_with_triton
 from fp4gemm.backends.gfx950.kernels.specs import LoopSpec, Tiling
-from fp4gemm.format.layouts import Packed, ceil_div
+from fp4gemm.format.layouts import ceil_div
 from fp4gemm.format.tensor import MXFP4Tensor
-from fp4gemm.problem import LinearLauncher, LinearOperands, LinearProblem, precision_of
+from fp4gemm.problem import LinearLauncher, LinearOperands, LinearProblem
 from fp4gemm.target import Target
 
 _BAND_TILES = tl.constexpr(8)
@@ -136,14 +134,13 @@ def build_triton_split_k(
 
 
 def build_triton_two_pass(problem: LinearProblem, target: Target, **options: Any) -> LinearLauncher:
-    if not precision_of(problem).quantizes:
-        return build_triton_direct(problem, target, **options)
     tiling = Tiling(**options)
-    loop = tiling.loop(problem, problem.n, problem.k, packed=True, shuffled_activation_scales=tiling.native)
+    quantizer = tiling.quantizer(problem)
+    if not quantizer.changes_values:
+        return build_triton_direct(problem, target, **options)
+    shuffled = tiling.native and quantizer.bits < 16
+    loop = tiling.loop(problem, problem.n, problem.k, packed=True, shuffled_activation_scales=shuffled)
     gemm, _ = _build_gemm(problem, tiling, loop)
-    quantize_x: Callable[[torch.Tensor], Packed]
-    if tiling.native:
-        quantize_x = build_hip_quantizer(problem.k, problem.dtype, problem.rounding, target)
-    else:
-        quantize_x = functools.partial(quantize_with_triton, spec=loop.quantizer)
-    return lambda operands, out: gemm(quantize_x(operands.x), operands.w, operands.bias, out)
+    return lambda operands, out: gemm(
+        quantize_with_triton(operands.x, quantizer, shuffled), operands.w, operands.bias, out
+    )

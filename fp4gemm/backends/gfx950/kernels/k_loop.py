@@ -17,9 +17,9 @@ from fp4gemm.backends.gfx950.kernels.loads import (
 def activations_at(x: tl.tuple, row: tl.tensor, loop: tl.constexpr) -> tl.tuple:
     """(values,) or (codes, scales), moved on to a row. Shuffled scales move by multiples of 32."""
     row = row.to(tl.int64)
-    if loop.activations == "packed":
+    if len(x) == 2:
         moved: tl.tuple = (
-            x[0] + row * (loop.k // 2),
+            x[0] + row * (loop.k * loop.quantizer.bits // 8),
             x[1] + row * scale_row_bytes(loop.k, loop.shuffled_activation_scales),
         )
     else:
@@ -52,36 +52,39 @@ def multiply_tile(
     block_m: tl.constexpr = x_rows.shape[0]
     block_n: tl.constexpr = loop.block_n
     quantizer: tl.constexpr = loop.quantizer
+    bits: tl.constexpr = quantizer.bits
     present = tl.arange(0, block_m) < x_count
     # fp16 lacks the range of the weights' scales, so each of its rows is multiplied as two rows of bf16.
-    parts: tl.constexpr = (
-        2 if x[0].dtype.element_ty == tl.float16 and loop.activations == "unquantized" else 1
-    )
+    parts: tl.constexpr = 2 if x[0].dtype.element_ty == tl.float16 and quantizer.bits == 16 else 1
     total = tl.zeros((parts * block_m, block_n), tl.float32)
     for index in range(steps):
         step = first_step + index
-        if loop.activations == "packed":
-            codes = load_step(x[0], x_rows, present, step, loop.block_k // 2, loop.k // 2)
+        if len(x) == 2:
+            codes = load_step(x[0], x_rows, present, step, loop.block_k * bits // 8, loop.k * bits // 8)
             if loop.shuffled_activation_scales:
                 strips = tl.arange(0, block_m // 32) * 32
                 scales = load_shuffled_scales(x[1], strips, strips < x_count, step, loop)
             else:
                 scales = load_step(x[1], x_rows, present, step, loop.block_k // 32, loop.k // 32)
-        elif loop.activations == "fused":
+        elif loop.fused:
             dwords = x[0].to(tl.pointer_type(tl.uint32), bitcast=True)
             pairs = load_step(dwords, x_rows, present, step, loop.block_k // 2, loop.k // 2)
         else:
             values = load_step(x[0], x_rows, present, step, loop.block_k, loop.k)
         w_codes = load_weight_codes(w[0], w_count, step, loop)
         w_scales = load_weight_scales(w[1], w_count, step, loop)
-        if loop.activations == "unquantized":
+        if bits == 16:
+            if loop.fused:
+                values = quantize_pairs(pairs, x[0].dtype.element_ty, quantizer)[0]
             values = split_into_bf16(values) if parts == 2 else values
             total = _add_bf16_product(total, values, w_codes, w_scales, loop.scaled_mfma)
         else:
-            if loop.activations == "fused":
+            if loop.fused:
                 codes, scales = quantize_pairs(pairs, x[0].dtype.element_ty, quantizer)
             if loop.scaled_mfma:
-                total = tl.dot_scaled(codes, scales, "e2m1", w_codes.T, w_scales, "e2m1", total)
+                total = tl.dot_scaled(
+                    codes, scales, "e2m1" if bits == 4 else "e4m3", w_codes.T, w_scales, "e2m1", total
+                )
             else:
                 total = _add_bf16_product(total, dequantize_tile(codes, scales), w_codes, w_scales, False)
     return tl.sum(total.reshape(2, block_m, block_n), 0) if parts == 2 else total

@@ -1,6 +1,6 @@
 """`two_stage`: sort and quantise, gate/up, down, combine. Four launches, and the host never reads a count."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ import triton.language as tl
 
 from fp4gemm.backends.gfx950.kernels.moe_gemms import (
     COMBINED_AT_ONCE,
+    SwiGLUSpec,
     fp4gemm_moe_combine,
     fp4gemm_moe_down,
     fp4gemm_moe_gate_up,
@@ -16,14 +17,14 @@ from fp4gemm.backends.gfx950.kernels.moe_sort import most_tiles, sort_and_quanti
 from fp4gemm.backends.gfx950.kernels.quantizer import empty_packed
 from fp4gemm.backends.gfx950.kernels.specs import LoopSpec, Tiling
 from fp4gemm.format.layouts import ceil_div
-from fp4gemm.problem import MoeLauncher, MoeOperands, MoeProblem, precision_of
+from fp4gemm.problem import MoeLauncher, MoeOperands, MoeProblem
 from fp4gemm.target import Target
 
 
 def _light_and_busy(block_m: int, busy_block_m: int, light: LoopSpec) -> tuple[int, LoopSpec, int, LoopSpec]:
     """A busy tile has less room for its steps, and its weights are wanted again by the expert's next tile."""
-    longest_step = 128 if light.activations == "unquantized" else 256
-    busy = replace(light, block_k=min(light.block_k, longest_step), non_temporal=False)
+    longest_step = 128 if light.quantizer.bits == 16 else 256
+    busy = light._replace(block_k=min(light.block_k, longest_step), non_temporal=False)
     return block_m, light, busy_block_m, busy
 
 
@@ -49,14 +50,15 @@ def build_triton_two_stage(
     down_kernel = fp4gemm_moe_down[(tiles * ceil_div(hidden_size, second.block_n),)]
     combine_kernel = fp4gemm_moe_combine[(tokens, ceil_div(hidden_size, COMBINED_AT_ONCE.value))]
     dtype = tl.bfloat16 if problem.dtype == torch.bfloat16 else tl.float16
+    quantizer, activation = gate_up_loop.quantizer, SwiGLUSpec(**asdict(problem.activation))
 
     def launch(operands: MoeOperands, out: torch.Tensor) -> None:
         x, gate_up, down = operands.x, operands.gate_up, operands.down
-        packed = empty_packed(x, tokens, hidden_size) if precision_of(problem).quantizes else None
-        hidden = empty_packed(x, rows, inter) if packed else (x.new_empty(rows, inter),)
+        packed = empty_packed(x, tokens, hidden_size, quantizer.bits) if quantizer.changes_values else None
+        hidden = empty_packed(x, rows, inter, quantizer.bits)
         # Narrower results would miss the accuracy promise wherever experts cancel.
         results = x.new_empty(rows, hidden_size, dtype=torch.float32)
-        slots = sort_and_quantize(problem, operands, packed, busy_block_m, gate_up_loop.quantizer)
+        slots = sort_and_quantize(problem, operands, packed, busy_block_m, quantizer)
         gate_up_kernel(
             packed or (x,),
             slots,
@@ -64,7 +66,7 @@ def build_triton_two_stage(
             operands.gate_up_bias,
             hidden,
             *gate_up_sizes,
-            problem.activation,
+            activation,
             dtype,
             **first.compiler_options(),
         )

@@ -5,6 +5,8 @@ that fits the light block_m runs the K loop at that size, and any other at the b
 programs take neighbouring weights, so a busy expert's work spreads over every die.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
@@ -13,6 +15,12 @@ from fp4gemm.backends.gfx950.kernels.convert import quantize_tile
 from fp4gemm.backends.gfx950.kernels.k_loop import activations_at, multiply_tile, weights_at
 
 COMBINED_AT_ONCE = tl.constexpr(1024)
+
+
+class SwiGLUSpec(NamedTuple):
+    alpha: float
+    limit: float | None
+    up_offset: float
 
 
 @triton.jit
@@ -73,12 +81,16 @@ def _gate_up_tile(
     gate = _add_bias(gate, operands[3], gate_row, inter - first)
     up = _add_bias(up, operands[3], gate_row + inter, inter - first)
     values = _swiglu(gate, up, activation).to(dtype)
-    if loop.activations == "packed":
-        codes, scales = quantize_tile(values, quantizer)
-        _store_tile(hidden[0], inter // 2, tile, first // 2, codes)
-        _store_tile(hidden[1], inter // 32, tile, first // 32, scales)
-    else:
-        _store_tile(hidden[0], inter, tile, first, values)
+    parts = quantize_tile(values, quantizer) if quantizer.bits < 16 or quantizer.rotates else (values,)
+    for part in tl.static_range(len(parts)):
+        # Codes, scales and values each have their own number of elements for a block.
+        _store_tile(
+            hidden[part],
+            inter * parts[part].shape[1] // width,
+            tile,
+            column_tile * parts[part].shape[1],
+            parts[part],
+        )
 
 
 @triton.jit

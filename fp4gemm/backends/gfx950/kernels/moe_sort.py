@@ -12,7 +12,7 @@ import triton.language as tl
 
 from fp4gemm.backends.gfx950.kernels.quantizer import RUN_BLOCKS, quantize_run
 from fp4gemm.backends.gfx950.kernels.specs import QuantizerSpec
-from fp4gemm.format.layouts import Packed, ceil_div, round_up
+from fp4gemm.format.layouts import ceil_div, round_up
 from fp4gemm.format.rounding import BLOCK
 from fp4gemm.problem import MoeOperands, MoeProblem
 
@@ -113,7 +113,7 @@ def fp4gemm_moe_sort_quantize(
         start, stop = program * span, tl.minimum((program + 1) * span, slot_count)
         _sort_span((ids, expert_map, map_size), result, start, stop, slot_count, experts, top_k, tile_rows)
     elif packed is not None:
-        quantize_run(x, packed, program - sorters, blocks, quantizer)
+        quantize_run(x, packed, program - sorters, blocks, quantizer, 0)
 
 
 def most_tiles(problem: MoeProblem, tile_rows: int) -> int:
@@ -125,7 +125,7 @@ def most_tiles(problem: MoeProblem, tile_rows: int) -> int:
 def sort_and_quantize(
     problem: MoeProblem,
     operands: MoeOperands,
-    packed: Packed | None,
+    packed: tuple[torch.Tensor, ...] | None,
     tile_rows: int,
     quantizer: QuantizerSpec,
 ) -> SortedSlots:

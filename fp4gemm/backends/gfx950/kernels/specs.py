@@ -1,29 +1,35 @@
-"""What a kernel is compiled for. Each record is one `tl.constexpr` argument, and none of them holds M."""
+"""What a kernel is compiled for. Each record is one `tl.constexpr` argument, and none of them holds M.
+
+They are tuples because Triton writes a kernel's constants as JSON whenever one of its hooks is set.
+"""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
-from fp4gemm.format.rounding import SCALE_CARRY, Rounding
+from fp4gemm.format.rounding import DEFAULT_ROUNDING, SCALE_CARRY
 from fp4gemm.problem import Problem, precision_of
 
 
-@dataclass(frozen=True)
-class QuantizerSpec:
+class QuantizerSpec(NamedTuple):
+    bits: int  # with 16, the values are at most rotated
     scale_carry: int
     ties_away: bool
-    hardware: bool  # gfx950's FP4 conversion instead of arithmetic
+    rotates: bool
+    hardware: bool  # gfx950's conversions instead of arithmetic
+
+    @property
+    def changes_values(self) -> bool:
+        return self.bits < 16 or self.rotates
 
 
-@dataclass(frozen=True)
-class LoopSpec:
+class LoopSpec(NamedTuple):
     """The K loop of one GEMM."""
 
     k: int
     block_n: int
     block_k: int
-    # The activations are multiplied as they are, quantised in the loop, or already codes and scales.
-    activations: Literal["unquantized", "fused", "packed"]
     quantizer: QuantizerSpec
+    fused: bool  # whether the quantiser runs in the loop
     shuffled_weights: bool
     scaled_mfma: bool
     non_temporal: bool
@@ -46,16 +52,20 @@ class Tiling:
     waves_per_eu: int = 0
     non_temporal: bool = False
 
-    def quantizer(self, rounding: Rounding) -> QuantizerSpec:
-        return QuantizerSpec(SCALE_CARRY[rounding.scale], rounding.ties == "away", self.native)
+    def quantizer(self, problem: Problem) -> QuantizerSpec:
+        bits = precision_of(problem).activation_bits
+        rounding = problem.rounding if bits == 4 else DEFAULT_ROUNDING
+        carry, away = SCALE_CARRY[rounding.scale], rounding.ties == "away"
+        return QuantizerSpec(bits, carry, away, problem.rotation is not None, self.native)
 
     def loop(self, problem: Problem, n: int, k: int, *, packed: bool, **rest: Any) -> LoopSpec:
+        quantizer = self.quantizer(problem)
         return LoopSpec(
             k,
             self.block_n,
             self.block_k,
-            ("packed" if packed else "fused") if precision_of(problem).quantizes else "unquantized",
-            self.quantizer(problem.rounding),
+            quantizer,
+            fused=quantizer.changes_values and not packed,
             shuffled_weights=problem.layout == "aiter",
             scaled_mfma=self.native,
             non_temporal=self.non_temporal,
@@ -66,4 +76,5 @@ class Tiling:
     def compiler_options(self) -> dict[str, int]:
         # aiter's shuffle is the operand order of the 16x16 MFMA.
         amd = {"waves_per_eu": self.waves_per_eu, "matrix_instr_nonkdim": 16} if self.native else {}
-        return {"num_warps": self.num_warps, "num_stages": self.num_stages, **amd}
+        # Fusing would reach inside `exp`, and move SiLU some ulps away from aiter's.
+        return {"num_warps": self.num_warps, "num_stages": self.num_stages, "enable_fp_fusion": False, **amd}
