@@ -11,6 +11,7 @@ import torch
 from rich.progress import Progress
 
 from fp4gemm.bench.peers import peers_here
+from fp4gemm.format.rotation import ROTATIONS
 from fp4gemm.ops.planning import decide_here
 from fp4gemm.precision import PRECISIONS
 from fp4gemm.problem import Problem
@@ -22,12 +23,18 @@ from fp4gemm.testing.timing import REPEATS, time_cold, time_launches
 from fp4gemm.testing.workers import DEFAULT_JOBS, CallFailedError, Worker, WorkerPool
 
 FLOOR = "floor"
+# Our contenders by name: each precision, on plain weights and on rotated ones.
+OURS: dict[str, dict[str, Any]] = {
+    precision + " rotated" * bool(rotation): {"precision": precision, "rotation": rotation}
+    for rotation in ROTATIONS
+    for precision in PRECISIONS
+}
 # What a worker that builds a peer's expert bank may need.
 _GPU_BYTES_PER_WORKER = 6 << 30
 
 
 class Entry(NamedTuple):
-    """One cell of the table. `contender` is one of our precisions, a peer's name, or the floor."""
+    """One cell of the table. `contender` is one of OURS, a peer's name, or the floor."""
 
     problem: Problem
     load: str
@@ -72,7 +79,9 @@ class Comparison:
     def _entries(self, problem: Problem, load: str) -> list[Entry]:
         peers = peers_here()
         able = (name for name in self.contenders if name not in peers or problem.op in peers[name].builders)
-        return [Entry(problem, load, name) for name in able]
+        entries = [Entry(replace(problem, **OURS.get(name, {})), load, name) for name in able]
+        # One set of operands is kept at a time.
+        return sorted(entries, key=lambda entry: bool(entry.problem.rotation))
 
     def _time(self, worker: Worker, entries: list[Entry], record: dict[str, Any]) -> None:
         for entry in entries:
@@ -82,16 +91,16 @@ class Comparison:
         record["us"] = {name: statistics.median(runs) for name, runs in sound.items()}
 
     def _profile(self, worker: Worker, entries: list[Entry], record: dict[str, Any]) -> None:
-        for entry in (entry for entry in entries if entry.contender in PRECISIONS):
+        for entry in (entry for entry in entries if entry.contender in OURS):
             if launches := self._ask(worker, _profile_entry, entry, record):
                 record["stages"][entry.contender] = launches
 
     def _blank_record(self, suite: str, problem: Problem, load: str) -> dict[str, Any]:
         routes = {}
-        for precision in (name for name in self.contenders if name in PRECISIONS):
-            decision = decide_here(replace(problem, precision=precision), self._target)
-            routes[precision] = {"route": decision.route.name, "config": dict(decision.config)}
-            routes[precision]["by"] = "row" if decision.row else "rule"
+        for name in (name for name in self.contenders if name in OURS):
+            decision = decide_here(replace(problem, **OURS[name]), self._target)
+            routes[name] = {"route": decision.route.name, "config": dict(decision.config)}
+            routes[name]["by"] = "row" if decision.row else "rule"
         record = {"suite": suite, "op": problem.op, **sizes_of(problem), "load": load, "routes": routes}
         return record | {"us": {}, "runs": {}, "failures": {}, "stages": {}}
 
@@ -128,8 +137,8 @@ class Comparison:
 
 def _compile_entry(entry: Entry, target: Target, device: str) -> None:
     problem, load, name = entry
-    if name in PRECISIONS:
-        compile_trial((replace(problem, precision=name), None), target, device, load)
+    if name in OURS:
+        compile_trial((problem, None), target, device, load)
     else:
         case = case_for(replace(problem, layout="plain"), device, load)
         peers_here()[name].builders[problem.op](case)(case.x).sum().item()
@@ -139,9 +148,10 @@ def _compile_entry(entry: Entry, target: Target, device: str) -> None:
 
 
 def _checked_call(case: Case, name: str) -> Callable[[], object]:
-    if name in PRECISIONS:
-        case.check(name, None)
-        return lambda: case.run(case.timed_x, name, None)
+    if name in OURS:
+        precision = OURS[name]["precision"]
+        case.check(precision, None)
+        return lambda: case.run(case.timed_x, precision, None)
     peer = peers_here()[name]
     call = peer.builders[case.problem.op](case)
     case.compare(call(case.x), peer.precision, peer.allowed)
@@ -159,4 +169,4 @@ def _time_entry(entry: Entry, device: str, repeats: int) -> float:
 
 def _profile_entry(entry: Entry, device: str) -> list[dict[str, Any]]:
     case = case_for(entry.problem, device, entry.load)
-    return time_launches(lambda: case.run(case.timed_x, entry.contender, None))
+    return time_launches(lambda: case.run(case.timed_x, entry.problem.precision, None))

@@ -14,8 +14,8 @@ from fp4gemm.format.tensor import MXFP4Tensor
 from fp4gemm.testing.cases import Case, Errors
 
 Call = Callable[[torch.Tensor], torch.Tensor]
-# The peer that `a16w4` is measured against: like it, it keeps activations in bf16 and weights in FP4.
-A16_PEER = "Humming"
+# For each precision that has one, the peer with FP4 weights and activations of the same width.
+LIKE_FOR_LIKE = {"a8w4": "Humming a8", "a16w4": "Humming"}
 _SWIGLU_IN_CUDA = "a / (1.0f + __expf(-a)) * b"
 
 
@@ -39,7 +39,7 @@ def peers_here() -> dict[str, Peer]:
         return {"hipBLASLt": bf16, "aiter": aiter}
     return {
         "cuBLAS": bf16,
-        A16_PEER: _humming(False, Errors(2e-2, 0.25)),
+        "Humming": _humming(False, Errors(2e-2, 0.25)),
         "Humming a8": _humming(True, Errors(0.1, 1)),
     }
 

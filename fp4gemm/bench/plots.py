@@ -6,12 +6,11 @@ import math
 from pathlib import Path
 from typing import Any
 
-from fp4gemm.bench.comparison import FLOOR
+from fp4gemm.bench.comparison import FLOOR, OURS
 from fp4gemm.bench.report import Record, contenders_in, geomean, groups, shape_of
-from fp4gemm.precision import PRECISIONS
 
 _FORMATS = (".png", ".svg", ".pdf")
-_OUR_COLOURS = {"a4w4": "#d55e00", "a16w4": "#e69f00", FLOOR: "#222222"}
+_OUR_COLOURS = {"a4w4": "#d55e00", "a8w4": "#cc79a7", "a16w4": "#e69f00", FLOOR: "#222222"}
 _PEER_COLOURS = ("#999999", "#56b4e9", "#0072b2")
 _SHORTEST_SWEEP = 4
 
@@ -40,7 +39,7 @@ def save_plot(results: dict[str, Any], path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
         legend |= {name: handle for handle, name in zip(*axes.get_legend_handles_labels(), strict=True)}
     names = [name for name in results["contenders"] if name in legend]
-    labels = [f"fp4gemm {name}" if name in PRECISIONS else name for name in names]
+    labels = [f"fp4gemm {name}" if name in OURS else name for name in names]
     figure.legend([legend[n] for n in names], labels, loc="outside lower center", ncols=6, frameon=False)
     figure.suptitle(f"{results['gpu']}, cold cache. Lower is faster.", parse_math=False)
     figure.savefig(path, dpi=130)
@@ -60,7 +59,7 @@ def _draw_sweep(axes: Any, records: list[Record], colours: dict[str, str]) -> No
     for name, colour in colours.items():
         style = {"linestyle": ":"} if name == FLOOR else {"marker": "o", "markersize": 3}
         times = [record["us"].get(name, math.nan) for record in records]
-        ours = name in PRECISIONS
+        ours = name in OURS
         axes.plot(
             [r["m"] for r in records], times, color=colour, label=name, lw=1 + ours, zorder=2 + ours, **style
         )

@@ -9,12 +9,12 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from fp4gemm.bench.comparison import FLOOR
-from fp4gemm.bench.peers import A16_PEER
-from fp4gemm.precision import PRECISIONS
+from fp4gemm.bench.comparison import FLOOR, OURS
+from fp4gemm.bench.peers import LIKE_FOR_LIKE
 from fp4gemm.routing.table.format import SIZE_NAMES
 
 RESULTS_VERSION = 1
+_BEST_PEER = "best peer"
 Record = dict[str, Any]
 
 
@@ -48,15 +48,20 @@ def contenders_in(results: dict[str, Any], records: Sequence[Record]) -> list[st
     return [name for name in results["contenders"] if name in tried]
 
 
-def rival_us(record: Record, precision: str) -> float | None:
-    """The time to beat: for a4w4 the best peer's, for a16w4 that of Humming's bf16 mode."""
-    if precision == "a16w4":
-        return record["us"].get(A16_PEER)
-    return min((us for name, us in record["us"].items() if name not in (*PRECISIONS, FLOOR)), default=None)
+def rival(name: str) -> str:
+    """What one of ours is measured against."""
+    precision = OURS[name]["precision"]
+    return precision if OURS[name]["rotation"] else LIKE_FOR_LIKE.get(precision, _BEST_PEER)
 
 
-def speedup(record: Record, precision: str) -> float | None:
-    ours, theirs = record["us"].get(precision), rival_us(record, precision)
+def rival_us(record: Record, name: str) -> float | None:
+    if rival(name) != _BEST_PEER:
+        return record["us"].get(rival(name))
+    return min((us for peer, us in record["us"].items() if peer not in (*OURS, FLOOR)), default=None)
+
+
+def speedup(record: Record, name: str) -> float | None:
+    ours, theirs = record["us"].get(name), rival_us(record, name)
     return theirs / ours if ours and theirs else None
 
 
@@ -71,9 +76,7 @@ def summarise(results: dict[str, Any]) -> dict[str, Any]:
         names = contenders_in(results, records)
         summary[title] = {
             "us": {name: geomean([record["us"].get(name) for record in records]) for name in names},
-            "speedup": {
-                p: geomean([speedup(record, p) for record in records]) for p in names if p in PRECISIONS
-            },
+            "speedup": {p: geomean([speedup(record, p) for record in records]) for p in names if p in OURS},
         }
     return summary
 
@@ -94,13 +97,13 @@ def time_tables(results: dict[str, Any]) -> Iterator[Table]:
     summary = summarise(results)
     for title, records in groups(results).items():
         means, speedups = summary[title]["us"], summary[title]["speedup"]
-        ratios = [f"{name} vs {A16_PEER if name == 'a16w4' else 'best peer'}" for name in speedups]
+        ratios = [f"{name} vs {rival(name)}" for name in speedups]
         table = plain_table(f"{title} (us)", "shape", *means, *ratios, "route", left=["route"])
         for record in records:
             times = [
                 "failed" if name in record["failures"] else figure(record["us"].get(name)) for name in means
             ]
-            routes = " / ".join(f"{route['route']} ({route['by']})" for route in record["routes"].values())
+            routes = " / ".join(dict.fromkeys(f"{r['route']} ({r['by']})" for r in record["routes"].values()))
             table.add_row(
                 shape_of(record), *times, *(figure(speedup(record, p), "x") for p in speedups), routes
             )

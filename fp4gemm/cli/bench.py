@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from fp4gemm.bench import report
-from fp4gemm.bench.comparison import FLOOR, Comparison
+from fp4gemm.bench.comparison import FLOOR, OURS, Comparison
 from fp4gemm.bench.peers import peers_here
 from fp4gemm.bench.plots import check_plot_file, save_plot
 from fp4gemm.cli.common import (
@@ -22,7 +22,6 @@ from fp4gemm.cli.common import (
     with_each_m,
 )
 from fp4gemm.format.tensor import prepared_layout
-from fp4gemm.precision import PRECISIONS
 from fp4gemm.problem import Problem
 from fp4gemm.testing.machine import describe_machine, gpu_target, installed_version
 from fp4gemm.testing.shapes import SUITES, named_problems
@@ -36,6 +35,7 @@ def bench(
         typer.Argument(help=f"Suites ({', '.join(SUITES)}), shapes (MxNxK) or CSV files. Default: contest."),
     ] = None,
     precision: Annotated[list[Precision] | None, typer.Option(help="Repeatable. Default: a4w4.")] = None,
+    rotated: Annotated[bool, typer.Option("--rotated", help="Time rotated weights too.")] = False,
     load: Annotated[list[Load] | None, typer.Option(help="Experts' load. Repeatable. Default: even.")] = None,
     tokens: Tokens = None,
     peers: Annotated[bool, typer.Option(help="Time the peers and the floor too.")] = True,
@@ -60,7 +60,12 @@ def bench(
         found = (
             {name: peer.why_missing() for name, peer in peers_here().items()} | {FLOOR: None} if peers else {}
         )
-        ours = dict.fromkeys(map(str, precision or [Precision.a4w4]))
+        wanted = precision or [Precision.a4w4]
+        ours = [
+            name
+            for name, how in OURS.items()
+            if how["precision"] in wanted and (rotated or not how["rotation"])
+        ]
         contenders = [*ours, *(name for name, why in found.items() if not why)]
         comparison = Comparison(contenders, repeats, processes, stages, jobs or DEFAULT_JOBS, timeout)
         heading = _heading(comparison, {name: why for name, why in found.items() if why})
@@ -79,7 +84,7 @@ def bench(
     _show_results(results)
     if plot:
         save_plot(results, plot)
-    if any(name in PRECISIONS for record in results["results"] for name in record["failures"]):
+    if any(name in OURS for record in results["results"] for name in record["failures"]):
         raise typer.Exit(1)
 
 

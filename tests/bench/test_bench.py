@@ -13,6 +13,14 @@ def cells(output, first):
     return [cell.strip() for cell in line.strip("| ").split("|")][1:]
 
 
+def test_a_rotated_weight_is_timed_against_a_plain_one(use_kernels):
+    use_kernels("usual")
+    output = invoke("bench 4x64x256 --precision a8w4 --rotated --jobs 1")
+    assert cells(output, "shape")[:2] == ["a8w4", "a8w4 rotated"]
+    assert cells(output, "shape")[-3:-1] == ["a8w4 vs Humming a8", "a8w4 rotated vs a8w4"]
+    assert cells(output, "4x64x256")[-3:-1] == ["-", "1.00x"]
+
+
 def test_times_ours_beside_the_peers_that_are_there_and_right(use_kernels):
     use_kernels("usual")
     options = "--precision a4w4 --precision a16w4 --load even --load skewed --processes 2 --jobs 1"
