@@ -55,7 +55,8 @@ def exact_mxfp8(x):
     """a8w4 as docs/api.md words it: four significant bits, in steps of at least 2^-6 of a block."""
     blocks = x.double().unflatten(-1, (-1, 32))
     largest = blocks.abs().amax(-1, keepdim=True)
-    top = torch.frexp(largest / 1.75).exponent.clamp(-127, 124)
+    top = torch.frexp(largest / 1.75).exponent.clamp(-126, 124)
+    top -= (largest < 1.5 * 2.0**-127).int()  # subnormals
     step = torch.exp2(torch.maximum(torch.frexp(blocks).exponent - 4, top - 6).double())
     return torch.where(largest.isfinite(), (blocks / step).round() * step, torch.nan).flatten(-2)
 

@@ -98,6 +98,13 @@ def test_the_ends_of_the_weights_scales(route, precision, scale, x_exponent):
     check_linear(route, normal(M, K) * 2.0**x_exponent, w, precision=precision)
 
 
+@on_every_route
+@pytest.mark.parametrize(("x_exponent", "w_exponent"), [(124, -118), (-128, 118)])
+def test_the_ends_of_the_activations_range(route, precision, x_exponent, w_exponent):
+    x = (torch.randn(M, K).double() * 2.0**x_exponent).bfloat16()
+    check_linear(route, x, scaled_weight(random_weight(N, K), w_exponent), precision=precision)
+
+
 @on_routes("linear", without=["hip_asm"], precisions=True)
 @pytest.mark.parametrize(("x_exponent", "w_exponent"), [(-18, 20), (13, -22)], ids=["subnormal", "large"])
 def test_fp16_meets_weights_that_fp16_cannot_hold(route, precision, x_exponent, w_exponent):

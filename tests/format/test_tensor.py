@@ -62,16 +62,6 @@ def test_layouts_keep_any_bytes(leading, n, blocks, layout):
     )
 
 
-def test_hopper_marks_the_rows_that_fp8_cannot_hold():
-    data = torch.full((6, 32), 0x22, dtype=torch.uint8)
-    data[2, :16] = 0x88
-    scales = torch.tensor(
-        [[127, 101], [127, 100], [0, 127], [255, 127], [200, 200], [30, 30]], dtype=torch.uint8
-    )
-    wide = MXFP4Tensor.from_packed(data, scales).with_layout("hopper").scales[:6, 1]
-    assert wide.tolist() == [0, 1, 0, 1, 1, 1]
-
-
 @pytest.mark.parametrize("trip", [MXFP4Tensor.clone, copy.deepcopy, lambda w: w.to("cpu"), saved_and_loaded])
 @pytest.mark.parametrize("layout", ["plain", "aiter"])
 def test_a_layout_survives(trip, layout):

@@ -19,6 +19,7 @@ from fp4gemm.format.layouts import ceil_div
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 OPERANDS = {
     "E5M2": {},
+    "E5M2.E4M3": {"precision": "a8w4", "rotation": 32},
     "BF16": {"precision": "a16w4"},
     "F32 ": {"precision": "a16w4", "dtype": torch.float16},  # the disassembly names no type for fp16
 }
@@ -73,7 +74,7 @@ def test_a_kernel_starts_with_the_registers_that_its_warps_trade(config, tmp_pat
     assert int(re.search(r"REG:(\d+)", text)[1]) == REGISTERS_PER_LANE // warpgroups // 8 * 8
 
 
-@pytest.mark.parametrize("precision", ["a4w4", "a16w4"])
+@pytest.mark.parametrize("precision", ["a4w4", "a8w4", "a16w4"])
 @pytest.mark.parametrize("route", [None, "direct", "split_k", "two_pass"])
 def test_the_rule_fits_any_dense_shape(route, precision):
     for m, n, k in itertools.product((1, 7, 100, 5000), (1, 2880, 128256), (32, 2880, 28672, 1 << 16)):
@@ -84,7 +85,7 @@ def test_the_rule_fits_any_dense_shape(route, precision):
         assert choice.form == "native"
 
 
-@pytest.mark.parametrize("precision", ["a4w4", "a16w4"])
+@pytest.mark.parametrize("precision", ["a4w4", "a8w4", "a16w4"])
 def test_the_rule_fits_any_moe_shape(precision):
     for m, n, k, experts in itertools.product((1, 17, 300, 8192), (32, 256, 2880), (32, 7168), (4, 4096)):
         choice = fp4gemm.resolve(MoeProblem(m, n, k, experts, 4, precision, layout="hopper"), "sm_90")

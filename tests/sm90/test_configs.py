@@ -9,6 +9,7 @@ import fp4gemm
 from fp4gemm import Choice, LinearProblem, MoeProblem, MXFP4Tensor
 from fp4gemm.backends.registry import named_target
 from fp4gemm.backends.sm90.routes import SM90
+from fp4gemm.format.rotation import ROTATIONS
 from tests.contract.cases import exact_linear
 from tests.support import excess_error
 
@@ -19,6 +20,8 @@ pytestmark = [pytest.mark.gpu, on_hopper]
 PRECISIONS = [
     ("a4w4", torch.bfloat16),
     ("a4w4", torch.float16),
+    ("a8w4", torch.bfloat16),
+    ("a8w4", torch.float16),
     ("a16w4", torch.bfloat16),
     ("a16w4", torch.float16),
 ]
@@ -36,11 +39,11 @@ def random_choice(name, problem, draw, **given):
     return Choice(name, given)
 
 
-def weight_with_wide_rows(*shape):
+def weight_with_wide_rows(*shape, rotation=None):
     data, scales = fp4gemm.quantize(torch.randn(shape, device="cuda") / shape[-1] ** 0.5).to_packed()
     scales[..., 5::37, 1:] -= 35
     data[..., 5::37, :16:2] = 0
-    return MXFP4Tensor.from_packed(data, scales)
+    return MXFP4Tensor.from_packed(data, scales, rotation=rotation)
 
 
 def tokens_with_wide_rows(m, k, dtype):
@@ -50,15 +53,15 @@ def tokens_with_wide_rows(m, k, dtype):
     return x.to(dtype)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(24))
 @pytest.mark.parametrize("name", ["direct", "split_k", "two_pass"])
 def test_any_dense_config_is_right_memcheck(name, seed):
-    draw, (precision, dtype) = random.Random(seed), PRECISIONS[seed % 4]
+    draw, (precision, dtype) = random.Random(seed), PRECISIONS[seed % 6]
     m, n, k = draw.choice([3, 21, 300, 1100]), draw.choice([77, 2113]), 32 * draw.choice([3, 37, 91])
     choice = random_choice(name, LinearProblem(m, n, k, precision, dtype, "hopper"), draw)
     x, w, bias = (
         tokens_with_wide_rows(m, k, dtype),
-        weight_with_wide_rows(n, k),
+        weight_with_wide_rows(n, k, rotation=ROTATIONS[seed // 6 % 2]),
         torch.randn(n, device="cuda"),
     )
     y = fp4gemm.linear(x, w.prepare(), bias, precision=precision, route=choice)
@@ -86,16 +89,17 @@ def test_chunks_give_the_bits_of_separate_calls():
     assert torch.equal(fp4gemm.moe(x, *banks, weights, ids, route=route), separate)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(24))
 @pytest.mark.parametrize("given", [{}, {"down_turns": 0}], ids=["any", "rows"])
 def test_any_moe_config_is_right_and_repeats_its_bits_memcheck(given, seed):
-    draw, (precision, dtype) = random.Random(seed), PRECISIONS[seed % 4]
+    draw, (precision, dtype) = random.Random(seed), PRECISIONS[seed % 6]
     m, inter, hidden = draw.choice([5, 90, 700]), draw.choice([96, 256, 544, 4128]), draw.choice([160, 1120])
     experts, top_k = draw.choice([3, 41]), 3
     choice = random_choice(
         "two_stage", MoeProblem(m, inter, hidden, experts, top_k, precision, dtype, "hopper"), draw, **given
     )
-    banks = [weight_with_wide_rows(experts, 2 * inter, hidden), weight_with_wide_rows(experts, hidden, inter)]
+    shapes = (experts, 2 * inter, hidden), (experts, hidden, inter)
+    banks = [weight_with_wide_rows(*shape, rotation=ROTATIONS[seed // 6 % 2]) for shape in shapes]
     routing = torch.rand(m, top_k, device="cuda"), torch.randint(-1, experts, (m, top_k), device="cuda")
     routing[1][:, 0] = 1
     operands = tokens_with_wide_rows(m, hidden, dtype), *(bank.prepare() for bank in banks), *routing

@@ -19,6 +19,7 @@ def config_header(constants: Mapping[str, int | float | torch.dtype | None], clu
     types = {
         None: "none",
         torch.float8_e5m2: "e5m2",
+        torch.float8_e4m3fn: "e4m3",
         torch.bfloat16: "bf16",
         torch.float16: "fp16",
         torch.float32: "fp32",

@@ -9,7 +9,7 @@ STRIP_ROWS, STEP = 32, 128
 PIECE_CODE_BYTES = STRIP_ROWS * STEP // 2
 PIECE_BYTES = PIECE_CODE_BYTES + STRIP_ROWS * STEP // BLOCK
 TOP_EXPONENT = 27  # e5m2's exponent field for 0.5 in a row's largest block, which puts 6 in its last binade
-TAME_SCALES = (127 - 60, 127 + 60)  # row scales that an fp32 epilogue can apply without overflow
+LOWEST_TOP = 14  # which keeps the factor that undoes the normalising a normal fp32 number
 
 # A piece's rows and blocks as [strip, warp, lane / 4, row of the lane's pair, step, lane % 4, bytes].
 _CODE_ORDER = (0, 4, 1, 3, 2, 5, 6)
@@ -64,10 +64,9 @@ def _pack_strips(codes: torch.Tensor, scales: torch.Tensor, steps: int) -> Packe
 
     # A block of zeros decodes to zeros under any exponent, so its scale does not widen the row.
     in_use = (words & 0x77777777).view(len(words), -1, 4).any(-1)
-    top = torch.where(in_use.any(1), (scales * in_use).amax(1), 127)
+    top = torch.where(in_use.any(1), (scales * in_use).amax(1), 127).clamp(min=LOWEST_TOP)
     bottom = torch.where(in_use, scales, top[:, None]).amin(1)
-    wide = (top - bottom >= TOP_EXPONENT) | (top < TAME_SCALES[0]) | (top > TAME_SCALES[1])
-    wide |= (scales == NAN_SCALE).any(1)
+    wide = (top - bottom >= TOP_EXPONENT) | (scales == NAN_SCALE).any(1)
 
     code_bytes = _to_pieces(_move_signs(words, _SIGN_BITS).view(torch.uint8), _CODE_ORDER, steps)
     scale_bytes = _to_pieces(scales - top[:, None] + TOP_EXPONENT, _SCALE_ORDER, steps)

@@ -2,6 +2,7 @@
 
 import functools
 
+from fp4gemm.activation import GeGLU, ReLU2, SwiGLU
 from fp4gemm.backends.route import Backend, Config, Route
 from fp4gemm.backends.sm90.builders import (
     build_direct,
@@ -34,6 +35,7 @@ from fp4gemm.backends.sm90.search import (
     two_stage_variations,
 )
 from fp4gemm.backends.sm90.tilings import split_k_tilings, two_pass_tilings
+from fp4gemm.format.rotation import ROTATIONS
 from fp4gemm.problem import (
     ANY_BIAS,
     ANY_DTYPE_AND_ROUNDING,
@@ -47,7 +49,12 @@ from fp4gemm.target import Target
 
 LONGEST_TOKEN = 1 << 17  # a block holds a whole token in registers
 LONGEST_SPLIT_K = 1 << 16
-_SUPPORTS = {"precision": ("a4w4", "a16w4"), "layout": ("hopper",), **ANY_DTYPE_AND_ROUNDING}
+_SUPPORTS = {
+    "precision": ("a4w4", "a8w4", "a16w4"),
+    "layout": ("hopper",),
+    "rotation": ROTATIONS,
+    **ANY_DTYPE_AND_ROUNDING,
+}
 _FLAG = (False, True)
 _WGMMA_WIDTHS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160)
 _BLOCK_N = (64, 128, 192, 256)
@@ -164,7 +171,7 @@ TWO_STAGE = Route(
     op="moe",
     name="two_stage",
     build=build_two_stage,
-    supports=_SUPPORTS | ANY_MOE_OPERANDS,
+    supports=_SUPPORTS | ANY_MOE_OPERANDS | {"activation": (SwiGLU, GeGLU, ReLU2)},
     limits=_token_limits,
     options=_TWO_STAGE_OPTIONS,
     complete=complete_two_stage,

@@ -67,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) fp4gemm_direct(const Ar
       const int load = i * WARPS_N + column_warp;
       if (TEAM_LOADS % WARPS_N != 0 && load >= TEAM_LOADS) break;
       slice[slice_index(load / 4, lane % 4, load % 4 * 8 + lane / 4)] =
-          QUANTIZE ? dequantized(round_to_mxfp4(x[i])) : x[i];
+          QUANTIZE ? round_activations(x[i]).true_values() : rotated(x[i]);
     }
     sync_team();
     WeightStep current[ROUND_STEPS];

@@ -1,7 +1,7 @@
-// SwiGLU's result, between the gate/up GEMM and the launch that prepares it for the down GEMM.
+// The activation's result, between the gate/up GEMM and the launch that prepares it for the down GEMM.
 //
-// For the FP8 tensor cores it is MXFP4, with the bits of a word placed as in prepared weights, so that the
-// same byte table decodes it. Otherwise it is the 16-bit values that the down GEMM multiplies.
+// For e5m2 it is MXFP4, with the bits of a word placed as in prepared weights, so that the
+// same byte table decodes it. Otherwise it is in DTYPE, and that launch rotates and rounds it.
 #pragma once
 #include "tokens.cuh"
 
@@ -29,13 +29,12 @@ struct Intermediate {
   // Four neighbouring lanes write a block. Those that are not `wanted` only help to round it.
   DEVICE void store(int row, u32 block, Octet x, bool wanted) const {
     const u32 word = lane_id() % 4;
-    if constexpr (FP8) {
-      const RoundedOctet rounded = round_to_mxfp4(x);
+    if constexpr (OPERAND == Type::e5m2) {
+      const RoundedOctet rounded = round_activations(x);
       const i64 step = i64(row) * ROW_STEPS + block / 4;
       if (wanted) values[4 * step + word].pair[block % 4] = pack_e2m1(rounded.values);
       if (wanted && word == 0) scales[4 * step + block % 4] = rounded.scale;
     } else {
-      if (QUANTIZE) x = dequantized(round_to_mxfp4(x));
       if (wanted) values[i64(row) * (COLUMNS / 8) + 4 * block + word] = x;
     }
   }

@@ -1,12 +1,16 @@
-// The second MoE launch: the gate/up GEMM, with SwiGLU and requantisation in its epilogue.
+// The second MoE launch: the gate/up GEMM, with the activation and requantisation in its epilogue.
 //
 // A job is one expert tile x 32 * GROUPS_N intermediate columns. In each warpgroup two warps multiply a strip
-// of gate rows and two the matching strip of up rows, so a group ends with one MXFP4 block for each token.
+// of gate rows and two the matching strip of up rows, so a group ends with one block for each token.
+// Without a gate both strips are up rows, and a group ends with two.
+#include "activation.cuh"
 #include "intermediate.cuh"
 #include "schedule.cuh"
 #include "tile.cuh"
 
-constexpr int INTERMEDIATE = N / 2, GATE_STRIPS = STRIPS / 2, COLUMN_TILES = ceil_div(GATE_STRIPS, GROUPS_N);
+constexpr int INTERMEDIATE = GATED ? N / 2 : N, INTERMEDIATE_BLOCKS = INTERMEDIATE / STRIP_ROWS;
+constexpr int GROUP_BLOCKS = GATED ? 1 : 2;
+constexpr int COLUMN_TILES = ceil_div(INTERMEDIATE_BLOCKS, GROUPS_N* GROUP_BLOCKS);
 // Gate and up values meet in shared memory, 32 tokens at a time. The padding avoids bank conflicts.
 using Exchange = float[32][64 + 4];
 
@@ -22,23 +26,8 @@ struct Arguments {
 
 // The strip of the bank that warps 2i and 2i + 1 multiply.
 DEVICE i64 strip_of(int expert, int column_tile, int i) {
-  return i64(expert) * STRIPS + i % 2 * GATE_STRIPS + min(column_tile * GROUPS_N + i / 2, GATE_STRIPS - 1);
-}
-
-// 1 / d for d >= 1, rounded as division rounds it, but with no branch: results under 2^-125 become zero.
-DEVICE float reciprocal(float d) {
-  float r;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(d));
-  return d > 0x1p125f ? 0 : fmaf(r, fmaf(-d, r, 1), r);
-}
-
-// Spelled operation for operation as in reference.py. The comparisons let NaN through.
-DEVICE float swiglu(float gate, float up) {
-  if (HAS_LIMIT) {
-    gate = gate > LIMIT ? LIMIT : gate;
-    up = fabsf(up) > LIMIT ? copysignf(LIMIT, up) : up;
-  }
-  return gate * reciprocal(__fadd_rn(1, expf(-ALPHA * gate))) * __fadd_rn(up, UP_OFFSET);
+  const int block = column_tile * GROUPS_N * GROUP_BLOCKS + (GATED ? i / 2 : i);
+  return i64(expert) * STRIPS + GATED * i % 2 * INTERMEDIATE_BLOCKS + min(block, INTERMEDIATE_BLOCKS - 1);
 }
 
 // Four values of an exchange, summed over the groups that divide K.
@@ -51,16 +40,17 @@ DEVICE float4 summed(const Exchange* parts, int token, int column) {
 DEVICE Octet activate(const Exchange* parts, int token, int column) {
   Octet x;
   UNROLL for (int i = 0; i < 2; i++) {
-    const float4 g = summed(parts, token, column + 4 * i), u = summed(parts, token, 32 + column + 4 * i);
-    x.pair[2 * i] = pack_pair<DTYPE>(swiglu(g.x, u.x), swiglu(g.y, u.y));
-    x.pair[2 * i + 1] = pack_pair<DTYPE>(swiglu(g.z, u.z), swiglu(g.w, u.w));
+    const float4 g = summed(parts, token, column + 4 * i);
+    const float4 u = GATED ? summed(parts, token, STRIP_ROWS + column + 4 * i) : float4{};
+    x.pair[2 * i] = pack_pair<DTYPE>(activation(g.x, u.x), activation(g.y, u.y));
+    x.pair[2 * i + 1] = pack_pair<DTYPE>(activation(g.z, u.z), activation(g.w, u.w));
   }
   return x;
 }
 
 DEVICE void compute_job(const Arguments& args, Ring& ring, int warp, ExpertTile job, int column_tile) {
   const int group = u32(warp) / 4 % GROUPS_N, part = GROUPS_K > 1 ? warp / 4 / GROUPS_N : 0;
-  const int block = column_tile * GROUPS_N + group, lane = lane_id();
+  const int first_block = (column_tile * GROUPS_N + group) * GROUP_BLOCKS, lane = lane_id();
   const i64 strip = strip_of(job.expert, column_tile, warp / 2 % (2 * GROUPS_N));
   const BiasPair<BIAS> bias(args.bias, strip * STRIP_ROWS, warp % 2 * 16 + lane / 4 * 2, STRIP_ROWS);
   auto row_of = [&](int token) { return args.schedule.row_tokens[job.first_row + token]; };
@@ -81,9 +71,11 @@ DEVICE void compute_job(const Arguments& args, Ring& ring, int warp, ExpertTile 
     }
     sync_threads(1 + group, 128 * GROUPS_K);
     if (const int token = warp % 4 * 8 + lane / 4; part == 0 && first + warp % 4 * 8 < job.count) {
-      const bool wanted = first + token < job.count && block < GATE_STRIPS;
-      args.intermediate.store(job.first_row + first + token, block, activate(parts, token, lane % 4 * 8),
-                              wanted);
+      UNROLL for (int i = 0; i < GROUP_BLOCKS; i++) {
+        const bool wanted = first + token < job.count && first_block + i < INTERMEDIATE_BLOCKS;
+        const Octet values = activate(parts, token, i * STRIP_ROWS + lane % 4 * 8);
+        args.intermediate.store(job.first_row + first + token, first_block + i, values, wanted);
+      }
     }
     sync_threads(1 + group, 128 * GROUPS_K);
   }

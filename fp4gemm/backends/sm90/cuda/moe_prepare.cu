@@ -66,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   // Rows that only pad a tile hold any bytes. They are prepared too, and their results are never used.
   ROLLED for (int row = blockIdx.x * BLOCK_ROWS + threadIdx.x / ROW_THREADS; row < rows;
               row += gridDim.x * BLOCK_ROWS) {
-    if constexpr (FP8) {
+    if constexpr (OPERAND == Type::e5m2) {
       prepare_codes(args.intermediate, args.prepared, row);
     } else {
       prepare_token<ROW_THREADS>(DenseTokens{(const u16*)args.intermediate.values}, args.prepared, row);

@@ -2,7 +2,7 @@
 #pragma once
 #include "ptx.cuh"
 
-enum class Type { none, e5m2, bf16, fp16, fp32, int32, int64 };
+enum class Type { none, e5m2, e4m3, bf16, fp16, fp32, int32, int64 };
 
 // Eight 16-bit values. Four neighbouring lanes hold a block of 32.
 struct alignas(16) Octet {

@@ -59,8 +59,8 @@ struct WarpRuns {
     constexpr int TOGETHER = WARPS_OWN_TOKENS ? TOKEN_RUNS : 1;
     RoundedOctet x[WARP_RUNS];
     ScaleRange ranges[WARP_RUNS / TOGETHER];
-    UNROLL for (int i = 0; i < WARP_RUNS; i++) ranges[i / TOGETHER].include(
-        x[i] = DenseTokens::round(loaded[i]));
+    UNROLL for (int i = 0; i < WARP_RUNS; i++) ranges[i / TOGETHER].include(x[i] =
+                                                                                round_activations(loaded[i]));
     UNROLL for (ScaleRange& range : ranges) range = range.across_warp();
     if constexpr (!WARPS_OWN_TOKENS) {
       UNROLL for (int i = 0; i < WARP_RUNS; i++) {

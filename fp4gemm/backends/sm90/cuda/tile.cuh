@@ -86,11 +86,12 @@ struct WarpTile {
     for_each_run(width, [&](int first, int end) {
       UNROLL for (int i = first; i < end; i++) {
         const float2 token = FP8 ? factors.of(i) : float2{1, 1};
+        // A token's factor is tame and goes first, so a row's may be any size.
         const float4 f = fragment(i);
-        acc[4 * i] = f.x * row.x * token.x;
-        acc[4 * i + 1] = f.y * row.x * token.y;
-        acc[4 * i + 2] = f.z * row.y * token.x;
-        acc[4 * i + 3] = f.w * row.y * token.y;
+        acc[4 * i] = f.x * token.x * row.x;
+        acc[4 * i + 1] = f.y * token.y * row.x;
+        acc[4 * i + 2] = f.z * token.x * row.y;
+        acc[4 * i + 3] = f.w * token.y * row.y;
       }
     });
     const bool any_wide = __any_sync(ALL_LANES, rows.is_wide(0) | rows.is_wide(1) | factors.lane_has_wide());

@@ -2,15 +2,18 @@
 // OPERAND, and TOKEN_STEPS for the length of a row.
 //
 // A panel is 128 bytes of every token, in the K order of the weights' fragments and with wgmma's swizzle.
-// Tiles therefore reach shared memory by plain copies. A step of 128 k is one panel in e5m2, two in 16 bits.
+// Tiles therefore reach shared memory by plain copies. A step of 128 k is one panel in FP8, two in 16 bits.
 //
-// An e2m1 value times a power of two is an e5m2 value over 27 binades. So for e5m2, a token's top scale is
-// normalised to 2^13, and its factor undoes that. Blocks that would fall out of range are lifted into it.
+// Times a power of two, an e2m1 value is an e5m2 value over 27 binades, and one of our e4m3 values is an e4m3
+// value over 12. So in FP8 a token's top scale is normalised, and its factor undoes that. Blocks that would
+// fall out of range are lifted into it.
 // A token that the fast path would get wrong is wide: its factor is negative, and its lifts are recorded.
 #pragma once
 #include "weights.cuh"
 
-constexpr bool FP8 = OPERAND == Type::e5m2;
+constexpr bool E4M3 = OPERAND == Type::e4m3, FP8 = E4M3 || OPERAND == Type::e5m2;
+// How many scales FP8 can hold in one token, and the power of two that the top one becomes.
+constexpr int TOKEN_BINADES = E4M3 ? 12 : TOP_EXPONENT, NORMAL_POWER = E4M3 ? 11 : 13;
 constexpr int PANELS_PER_STEP = FP8 ? 1 : 2, PANELS = TOKEN_STEPS * PANELS_PER_STEP;
 constexpr int BLOCKS = TOKEN_STEPS * 4;
 // Top scales between these cannot overflow or underflow fp32 on the fast path.
@@ -45,21 +48,23 @@ struct ScaleRange {
     return ScaleRange{other.x, other.y}.across_warp();
   }
 
-  // The scale that is normalised. It is at least 14, so that the factor is a normal number.
-  DEVICE int reference() const { return max(top, 14); }
+  // The scale that is normalised. It is at least 14, so that the factor is a normal number. MXFP8's scales
+  // stop at 254, where its values can be 2^4 times their usual size.
+  DEVICE int reference() const { return E4M3 && top == 254 ? top + 4 : max(top, 14); }
 
-  // Of a block with that scale, in e5m2.
-  DEVICE int exponent(int scale) const { return min(scale - reference(), 0) + TOP_EXPONENT; }
+  // The binade of a block with that scale, from 1 if FP8 holds it.
+  DEVICE int exponent(int scale) const { return min(scale - reference(), 0) + TOKEN_BINADES; }
 
   DEVICE bool is_wide() const {
     const bool empty = top < bottom, has_nan = top == 255;
     const bool too_small =
-        FP8 ? top - bottom >= TOP_EXPONENT || top < LOWEST_TAME_SCALE : bottom < LOWEST_TAME_SCALE;
+        FP8 ? top - bottom >= TOKEN_BINADES || top < LOWEST_TAME_SCALE : bottom < LOWEST_TAME_SCALE;
     return !empty && !has_nan && (too_small || top > HIGHEST_TAME_SCALE);
   }
 
   DEVICE float factor() const {
-    const float magnitude = FP8 ? __uint_as_float(top == 255 ? 0x7fc00000 : (reference() - 13) << 23) : 1;
+    const float magnitude =
+        FP8 ? __uint_as_float(top == 255 ? 0x7fc00000 : (reference() - NORMAL_POWER) << 23) : 1;
     return is_wide() ? -magnitude : magnitude;
   }
 };
@@ -82,7 +87,8 @@ struct PreparedTokens {
     const float factor = factors[row];
     const int lift = factor < 0 ? lifts[i64(row) * BLOCKS + step * 4 + lane_id() % 4] : 0;
     const float unlifted = ldexpf(fabsf(factor), -lift);
-    Octet x = e5m2_to_fp16(read(2 * word), read(2 * word + 1));
+    const u32 first = read(2 * word), last = read(2 * word + 1);
+    Octet x = E4M3 ? e4m3_to_fp16(first, last) : e5m2_to_fp16(first, last);
     UNROLL for (u32& pair : x.pair) {
       pair = pack_pair<Type::bf16>(to_float<Type::fp16>(pair) * unlifted,
                                    to_float<Type::fp16>(pair >> 16) * unlifted);
@@ -93,9 +99,9 @@ struct PreparedTokens {
   // Takes octet `index` of a row from each lane of a warp. Sixteen lanes hold a step.
   DEVICE void write(int row, u32 index, const RoundedOctet& x, ScaleRange range) const {
     if constexpr (FP8) {
-      write_e5m2(row, index, x.values, max(range.exponent(x.scale), 1));
+      write_fp8(row, index, x.values, max(range.exponent(x.scale), 1));
     } else {
-      write_16_bits(row, index, QUANTIZE ? dequantized(x) : x.values);
+      write_16_bits(row, index, x.true_values());
     }
   }
 
@@ -108,10 +114,10 @@ struct PreparedTokens {
     if (FP8 && index % 4 == 0 && index / 4 < BLOCKS) write_block_lift(row, index / 4, x.scale, range);
   }
 
-  DEVICE void write_e5m2(int row, u32 index, const Octet& e2m1, int exponent) const {
-    // This product's bf16 exponent field is its e5m2 one, so only three leading zeros have to go.
-    Octet x = times(e2m1, twice((exponent + 1) << 7));
-    UNROLL for (u32& pair : x.pair) pair = pair << 3 | (pair & 0x80008000);
+  DEVICE void write_fp8(int row, u32 index, const Octet& values, int exponent) const {
+    // This product's bf16 exponent field is its FP8 one, so only that field's leading zeros have to go.
+    Octet x = times(values, twice((exponent + (E4M3 ? 6 : 1)) << 7));
+    UNROLL for (u32& pair : x.pair) pair = pair << (E4M3 ? 4 : 3) | (pair & 0x80008000);
     const u32 first = permute_bytes(x.pair[0], x.pair[1], 0x7531),
               last = permute_bytes(x.pair[2], x.pair[3], 0x7531);
     const u32 word = index % 4, block = index / 4 % 4, odd = block % 2;
@@ -142,13 +148,6 @@ struct DenseTokens {
   DEVICE Octet load(int row, int octet) const {
     return as_octet(__ldcs((const uint4*)(values + i64(row) * K) + octet));
   }
-
-  DEVICE static RoundedOctet round(Octet x) {
-    if (QUANTIZE) return round_to_mxfp4(x);
-    if (DTYPE == Type::fp16) return {x, 127, true};
-    const u32 maximum = block_maximum(x);
-    return {x, scale_byte(maximum), maximum == 0};
-  }
 };
 
 // THREADS threads, one warp or the whole block, prepare a token. They hold all of it while they find its
@@ -164,7 +163,7 @@ DEVICE void prepare_token(const DenseTokens& source, const PreparedTokens& prepa
   }
   RoundedOctet x[OCTETS];
   ScaleRange range;
-  UNROLL for (int i = 0; i < OCTETS; i++) range.include(x[i] = source.round(loaded[i]));
+  UNROLL for (int i = 0; i < OCTETS; i++) range.include(x[i] = round_activations(loaded[i]));
   range = range.across<THREADS>();
   if (thread == 0) prepared.factors[row] = range.factor();
   UNROLL for (int i = 0; i < OCTETS; i++) prepared.write(row, i * THREADS + thread, x[i], range);

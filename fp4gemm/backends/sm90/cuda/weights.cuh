@@ -99,6 +99,15 @@ DEVICE Octet e5m2_to_fp16(u32 first_four, u32 last_four) {
            permute_bytes(0, last_four, 0x5040), permute_bytes(0, last_four, 0x7060)}};
 }
 
+DEVICE Octet e4m3_to_fp16(u32 first_four, u32 last_four) {
+  Octet x;
+  UNROLL for (int i = 0; i < 4; i++) {
+    const u16 two = (i < 2 ? first_four : last_four) >> i % 2 * 16;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(x.pair[i]) : "h"(two));
+  }
+  return x;
+}
+
 // Eight k of a lane's two rows at their true scale, which bf16 holds whatever the row's range.
 struct ExactWeights {
   Octet rows[2];

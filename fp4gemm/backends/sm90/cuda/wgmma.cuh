@@ -59,6 +59,7 @@ DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
   template <>                                                                                   \
   DEVICE void wgmma<WIDTH>(float* acc, const u32 (&a)[4], u64 b, bool add) {                   \
     if (OPERAND == Type::e5m2) WGMMA(WIDTH, "k32.f32.e5m2.e5m2", "1, 1", A_AND_B, ADD);         \
+    if (OPERAND == Type::e4m3) WGMMA(WIDTH, "k32.f32.e5m2.e4m3", "1, 1", A_AND_B, ADD);         \
     if (OPERAND == Type::bf16) WGMMA(WIDTH, "k16.f32.bf16.bf16", "1, 1, 0", A_AND_B, ADD);      \
     if (OPERAND == Type::fp16) WGMMA(WIDTH, "k16.f32.f16.f16", "1, 1, 0", A_AND_B, ADD);        \
   }

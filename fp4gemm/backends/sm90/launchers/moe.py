@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fp4gemm.activation import SwiGLU
+from fp4gemm.activation import GELU_CUBIC, GELU_LINEAR, PLAIN_SWIGLU, Activation, GeGLU, SwiGLU
 from fp4gemm.backends.sm90.compiler import config_header
 from fp4gemm.backends.sm90.geometry.moe import down_pipeline, gate_up_pipeline
 from fp4gemm.backends.sm90.geometry.pipeline import Pipeline
@@ -19,25 +19,29 @@ from fp4gemm.backends.sm90.layout import STEP
 from fp4gemm.backends.sm90.runtime import KernelSpec, Launch
 from fp4gemm.format.layouts import ceil_div, round_up
 from fp4gemm.format.rounding import BLOCK
-from fp4gemm.problem import MoeLauncher, MoeOperands, MoeProblem, build_in_chunks
+from fp4gemm.precision import A4W4
+from fp4gemm.problem import MoeLauncher, MoeOperands, MoeProblem, build_in_chunks, precision_of
 from fp4gemm.target import Target
 
 WARP_ROW_BYTES = 4096  # one warp prepares a row up to this size
 PREPARE_BLOCKS_PER_SM = 4
 
 
-def _row_threads(down: Pipeline) -> int:
-    """Each thread writes 16 bytes at a time, which is twice as many values in FP8."""
-    nbytes = down.k * down.operand_bytes
+def _keeps_codes(problem: MoeProblem, down: Pipeline) -> bool:
+    """Whether the intermediate is MXFP4 between the launches, and not 16-bit values."""
+    return down.fp8 and precision_of(problem) is A4W4
+
+
+def _row_threads(problem: MoeProblem, down: Pipeline) -> int:
+    """Each thread takes 16 values at a time from codes, and otherwise 8."""
+    nbytes = down.k * (1 if _keeps_codes(problem, down) else 2)
     return 32 if nbytes <= WARP_ROW_BYTES else token_threads(nbytes // 2, 256)
 
 
 def _prepare_spec(problem: MoeProblem, down: Pipeline) -> KernelSpec:
-    row_threads = _row_threads(down)
+    row_threads = _row_threads(problem, down)
     threads = 256 if row_threads == 32 else row_threads
     constants = {**token_constants(problem, down), "THREADS": threads, "ROW_THREADS": row_threads}
-    # The gate/up kernel has done any rounding.
-    constants |= {"QUANTIZE": False, "DTYPE": constants["OPERAND"]}
     return KernelSpec(
         "moe_prepare", config_header(constants), threads, programmatic_launch=True, shares_sm=True
     )
@@ -60,13 +64,6 @@ def two_stage_specs(
     # In steps of 1,024 tokens, so that few sizes of the kernel are loaded.
     bitmap_bytes = config["sort_threads"] // 32 * round_up(problem.m, 1024) // 4
     sort_config = config_header({**token_constants(problem, up), **sorting})
-    assert isinstance(problem.activation, SwiGLU)
-    activation = {
-        "ALPHA": problem.activation.alpha,
-        "HAS_LIMIT": problem.activation.limit is not None,
-        "LIMIT": problem.activation.limit or 0.0,
-        "UP_OFFSET": problem.activation.up_offset,
-    }
     return (
         KernelSpec(
             "moe_sort",
@@ -80,14 +77,28 @@ def two_stage_specs(
             problem,
             up,
             1,
-            N=2 * problem.n,
+            N=problem.activation.projections * problem.n,
             BIAS=problem.gate_up_bias,
             EVICT=config["up_evict"],
-            **activation,
+            **_activation_constants(problem.activation),
         ),
         _prepare_spec(problem, down),
         _down_spec(problem, down, config),
     )
+
+
+def _activation_constants(activation: Activation) -> dict[str, Any]:
+    swiglu = activation if isinstance(activation, SwiGLU) else PLAIN_SWIGLU
+    return {
+        "GATED": activation.projections == 2,
+        "GELU": isinstance(activation, GeGLU),
+        "GELU_LINEAR": GELU_LINEAR,
+        "GELU_CUBIC": GELU_CUBIC,
+        "ALPHA": swiglu.alpha,
+        "HAS_LIMIT": swiglu.limit is not None,
+        "LIMIT": swiglu.limit or 0.0,
+        "UP_OFFSET": swiglu.up_offset,
+    }
 
 
 def _down_spec(problem: MoeProblem, down: Pipeline, config: dict[str, Any]) -> KernelSpec:
@@ -113,7 +124,7 @@ def _build_chunk(problem: MoeProblem, target: Target, config: dict[str, Any]) ->
     tiles = active_experts + slots // up.block_m
 
     sort_spec, gate_up_spec, prepare_spec, down_spec = two_stage_specs(problem, **config)
-    rows_at_once = prepare_spec.threads // _row_threads(down)
+    rows_at_once = prepare_spec.threads // _row_threads(problem, down)
     sort = Launch(sort_spec, ceil_div(problem.experts, sort_spec.threads // 32) + m)
     gate_up = Launch(gate_up_spec, target.compute_units * up.resident)
     prepare_blocks = ceil_div(rows, rows_at_once)
@@ -126,7 +137,7 @@ def _build_chunk(problem: MoeProblem, target: Target, config: dict[str, Any]) ->
     scratch = Scratch()
     slab_columns = round_up(ceil_div(hidden, config["down_slabs"]), down.block_n)
     padded = round_up(inter, STEP)
-    intermediate_bytes = (padded // 2, padded // BLOCK) if down.fp8 else (2 * inter, 0)
+    intermediate_bytes = (padded // 2, padded // BLOCK) if _keeps_codes(problem, down) else (2 * inter, 0)
     buffers = (
         scratch.reserve_tokens(token_rows, up),
         [scratch.reserve(nbytes) for nbytes in (12, 8 * tiles, 4 * rows, 4 * rows, 8 * slots)],

@@ -5,25 +5,30 @@ from typing import Any
 import torch
 
 from fp4gemm.backends.sm90.compiler import config_header
-from fp4gemm.backends.sm90.geometry.dense import (
-    FusedPipeline,
-)
+from fp4gemm.backends.sm90.geometry.dense import FusedPipeline
 from fp4gemm.backends.sm90.geometry.moe import GateUpPipeline
 from fp4gemm.backends.sm90.geometry.pipeline import Pipeline
 from fp4gemm.backends.sm90.layout import STEP
 from fp4gemm.backends.sm90.runtime import KernelSpec
 from fp4gemm.format.layouts import ceil_div, round_up
-from fp4gemm.format.rounding import DEFAULT_ROUNDING, SCALE_CARRY
+from fp4gemm.format.mxfp8 import MXFP8_SCALE_CARRY, MXFP8_SCALE_OFFSET
+from fp4gemm.format.rounding import BLOCK, DEFAULT_ROUNDING, SCALE_CARRY
+from fp4gemm.precision import A4W4, A8W4
 from fp4gemm.problem import Problem, precision_of
+
+_MXFP4_SCALE_OFFSET = -2  # e2m1's largest values lie in the binade of 4
+_FP8_OPERANDS = {A4W4: torch.float8_e5m2, A8W4: torch.float8_e4m3fn}
 
 
 def rounding_constants(problem: Problem) -> dict[str, Any]:
-    quantizes = precision_of(problem).quantizes
-    rounding = problem.rounding if quantizes else DEFAULT_ROUNDING
+    precision = precision_of(problem)
+    rounding = problem.rounding if precision is A4W4 else DEFAULT_ROUNDING
     return {
         "DTYPE": problem.dtype,
-        "QUANTIZE": quantizes,
-        "SCALE_CARRY": SCALE_CARRY[rounding.scale] >> 16,
+        "ROTATE": problem.rotation is not None,
+        "ACTIVATION_BITS": precision.activation_bits,
+        "SCALE_CARRY": (MXFP8_SCALE_CARRY if precision is A8W4 else SCALE_CARRY[rounding.scale]) >> 16,
+        "SCALE_OFFSET": MXFP8_SCALE_OFFSET if precision is A8W4 else _MXFP4_SCALE_OFFSET,
         "TIES_AWAY": rounding.ties == "away",
     }
 
@@ -31,7 +36,7 @@ def rounding_constants(problem: Problem) -> dict[str, Any]:
 def token_constants(problem: Problem, pipeline: Pipeline) -> dict[str, Any]:
     """For a kernel that prepares tokens for that pipeline. It reads no weights, so N is of no account."""
     sixteen_bits = torch.bfloat16 if precision_of(problem).quantizes else problem.dtype
-    operand = torch.float8_e5m2 if pipeline.fp8 else sixteen_bits
+    operand = _FP8_OPERANDS[precision_of(problem)] if pipeline.fp8 else sixteen_bits
     return {
         **rounding_constants(problem),
         "OPERAND": operand,
@@ -90,4 +95,4 @@ class Scratch:
         """The offsets of the three buffers of tokens.cuh's PreparedTokens."""
         k = round_up(pipeline.k, STEP)
         panels = self.reserve(rows * k * pipeline.operand_bytes)
-        return panels, self.reserve(4 * rows), self.reserve(rows * k // 32 if pipeline.fp8 else 0)
+        return panels, self.reserve(4 * rows), self.reserve(rows * k // BLOCK if pipeline.fp8 else 0)

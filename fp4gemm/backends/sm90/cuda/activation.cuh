@@ -1,0 +1,24 @@
+// What a MoE layer applies between its GEMMs, spelled as in reference.py. The comparisons let NaN through.
+// Uses GATED, GELU and its two constants, and SwiGLU's ALPHA, HAS_LIMIT, LIMIT and UP_OFFSET.
+#pragma once
+#include "config.h"
+
+// 1 / d for d >= 1, rounded as division rounds it, but with no branch: results under 2^-125 become zero.
+DEVICE float reciprocal(float d) {
+  float r;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(d));
+  return d > 0x1p125f ? 0 : fmaf(r, fmaf(-d, r, 1), r);
+}
+
+DEVICE float sigmoid(float x) { return reciprocal(__fadd_rn(1, expf(-x))); }
+
+// Without a gate, `up` is not used.
+DEVICE float activation(float gate, float up) {
+  if (!GATED) return gate < 0 ? 0 : gate * gate;
+  if (GELU) return gate * sigmoid(gate * __fadd_rn(GELU_LINEAR, __fmul_rn(GELU_CUBIC * gate, gate))) * up;
+  if (HAS_LIMIT) {
+    gate = gate > LIMIT ? LIMIT : gate;
+    up = fabsf(up) > LIMIT ? copysignf(LIMIT, up) : up;
+  }
+  return gate * sigmoid(ALPHA * gate) * __fadd_rn(up, UP_OFFSET);
+}

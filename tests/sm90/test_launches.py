@@ -1,0 +1,150 @@
+"""What each launch is given, checked with no GPU against the `Arguments` that its kernel declares."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from fp4gemm import LinearProblem, MoeProblem
+from fp4gemm.backends.registry import named_target
+from fp4gemm.backends.sm90.compiler import SOURCES
+from fp4gemm.backends.sm90.launchers import dense, moe
+from fp4gemm.backends.sm90.routes import SM90
+from fp4gemm.format.layouts import ceil_div
+from fp4gemm.problem import LinearOperands, MoeOperands
+from tests.contract.cases import normal, random_layer, random_weight
+from tests.contract.probes import Allocations
+
+HEADERS = "".join(path.read_text() for path in SOURCES.glob("*.cuh"))
+M, N, K, EXPERTS, TOP_K = 300, 352, 1120, 5, 3
+
+
+def words_of(struct, source):
+    """The names of a struct's 64-bit words, with those of a struct inside it as `outer.inner`."""
+    members = re.search(rf"struct {struct} {{\n(.*?)\n(}};|\n  DEVICE|\n  // .*?DEVICE)", source, re.DOTALL)[
+        1
+    ]
+    for kind, pointer, names in re.findall(r"^  (?:const )?(\w+)(?:<\w+>)?(\*?) ([\w, ]+);", members, re.M):
+        for name in names.split(", "):
+            inner = [""] if pointer or kind == "i64" else [f".{word}" for word in words_of(kind, HEADERS)]
+            yield from (name + word for word in inner)
+
+
+@pytest.fixture
+def record(monkeypatch):
+    """Calls a route, and gives its launches. Each has its words by name, and its compiled constants."""
+    launches = []
+
+    def recording(spec, blocks):
+        names = [*words_of("Arguments", (SOURCES / f"{spec.name}.cu").read_text())]
+        constants = dict(re.findall(r"(\w+) = (?:Type::)?(\w+);", spec.config))
+        constants = {name: int(value) if value.isdigit() else value for name, value in constants.items()}
+
+        def launch(*words):
+            named = {name.removeprefix("in."): word for name, word in zip(names, words, strict=True)}
+            launches.append(SimpleNamespace(name=spec.name, words=named, **constants))
+
+        return launch
+
+    def record(name, problem, given, operands, out):
+        route, target = SM90.find(problem.op, name), named_target("sm_90")
+        with Allocations() as allocations:
+            route.build(problem, target, **route.configure(given, problem, target))(operands, out)
+        return launches, sum(allocations.sizes)
+
+    for module in dense, moe:
+        monkeypatch.setattr(module, "Launch", recording)
+    return record
+
+
+def check_operands(launch, tensors, counts):
+    expected = {name: tensor.data_ptr() for name, tensor in tensors.items()} | counts
+    given = {name: word for name, word in launch.words.items() if name not in bytes_indexed(launch)}
+    assert given.pop("prepared.rows", 0) % 8 == 0
+    assert given == {name: expected[name] for name in given}, launch.name
+
+
+def bytes_indexed(launch):
+    """How far the kernel can index each scratch buffer, by the shapes that the headers give."""
+    rows, fp8 = launch.words.get("prepared.rows", 0), getattr(launch, "OPERAND", "").startswith("e")
+    k, slots = 128 * ceil_div(launch.K, 128), M * TOP_K
+    sorted_rows = slots + 7 * EXPERTS  # each expert's start on a multiple of 8
+    codes, inter = getattr(launch, "OPERAND", "") == "e5m2", 128 * ceil_div(N, 128)
+    sizes = {
+        "prepared.panels": rows * k * (1 if fp8 else 2),
+        "prepared.factors": 4 * rows,
+        "prepared.lifts": rows * k // 32 * fp8,
+        "schedule.totals": 12,
+        "schedule.tiles": 8 * (slots // getattr(launch, "BLOCK_M", slots) + EXPERTS - 1),
+        "schedule.row_tokens": 4 * sorted_rows,
+        "schedule.row_weights": 4 * sorted_rows,
+        "schedule.slot_rows": 8 * slots,
+        "intermediate.values": sorted_rows * (inter // 2 if codes else 2 * N),
+        "intermediate.scales": sorted_rows * inter // 32 * codes,
+    }
+    if launch.name == "moe_down":
+        sizes["sums"] = 4 * launch.N * launch.TURNS * M
+    if launch.name == "moe_down_rows":
+        block_n = 64 * launch.GROUPS_N
+        sizes["results"] = 4 * sorted_rows * ceil_div(ceil_div(launch.N, block_n), launch.SLABS) * block_n
+    return {name: size for name, size in sizes.items() if name in launch.words}
+
+
+def check_scratch(launches, allocated):
+    spans = {}
+    for launch in launches:
+        for name, size in bytes_indexed(launch).items():
+            spans[launch.words[name], name] = max(size, spans.get((launch.words[name], name), 0))
+    ordered = sorted((start, start + size, name) for (start, name), size in spans.items() if size)
+    limits = [start for start, _, _ in ordered[1:]] + [ordered[0][0] + allocated]
+    assert [name for (_, end, name), limit in zip(ordered, limits, strict=True) if end > limit] == []
+
+
+def same_buffers(first, second, prefix):
+    return all(word == second.words[name] for name, word in first.words.items() if name.startswith(prefix))
+
+
+@pytest.mark.parametrize("precision", ["a4w4", "a8w4", "a16w4"])
+@pytest.mark.parametrize("name", ["direct", "split_k", "two_pass"])
+def test_a_dense_launch(record, name, precision):
+    x, w, bias, out = normal(M, K), random_weight(N, K).with_layout("hopper"), normal(N), normal(M, N)
+    problem = LinearProblem(M, N, K, precision, layout="hopper", bias=bias.dtype)
+    launches, allocated = record(name, problem, {}, LinearOperands(x, w, bias), out)
+    tensors = {
+        "weights.pieces": w.data,
+        "weights.rows": w.scales,
+        "x": x,
+        "x.values": x,
+        "bias": bias,
+        "y": out,
+    }
+    for launch in launches:
+        check_operands(launch, tensors, {"tokens": M})
+    if name == "two_pass":
+        assert same_buffers(*launches, "prepared.")
+        assert launches[1].words["prepared.rows"] >= ceil_div(M, launches[1].BLOCK_M) * launches[1].BLOCK_M
+        check_scratch(launches, allocated)
+
+
+@pytest.mark.parametrize("precision", ["a4w4", "a8w4", "a16w4"])
+@pytest.mark.parametrize("given", [{}, {"down_turns": 0, "down_slabs": 2}], ids=["sums", "rows"])
+def test_the_launches_of_a_moe_layer(record, given, precision):
+    x, *banks, weights, ids = random_layer(M, EXPERTS, K, N, TOP_K)
+    banks, out = [bank.with_layout("hopper") for bank in banks], normal(M, K)
+    biases, expert_map = (normal(EXPERTS, 2 * N), normal(EXPERTS, K)), torch.arange(7)
+    problem = MoeProblem(M, N, K, EXPERTS, TOP_K, precision, layout="hopper")
+    operands = MoeOperands(x, *banks, weights, ids, *biases, expert_map)
+    launches, allocated = record("two_stage", problem, given, operands, out)
+
+    sort, gate_up, prepare, down = launches
+    tensors = {"x.values": x, "ids": ids, "weights": weights, "expert_map": expert_map}
+    check_operands(sort, tensors, {"tokens": M, "map_length": 7})
+    for launch, bank, bias in zip((gate_up, down), banks, biases, strict=True):
+        tensors = {"weights.pieces": bank.data, "weights.rows": bank.scales, "bias": bias, "y": out}
+        check_operands(launch, tensors, {"tokens": M})
+    assert all(same_buffers(sort, launch, "schedule.") for launch in launches)
+    assert same_buffers(sort, gate_up, "prepared.") and sort.words["prepared.rows"] >= M
+    assert same_buffers(gate_up, prepare, "intermediate.")
+    assert same_buffers(prepare, down, "prepared.") and down.words["prepared.rows"] >= M * TOP_K + 7 * EXPERTS
+    check_scratch(launches, allocated)
