@@ -19,34 +19,34 @@ _OVERLAP_NORM = 4
 
 
 class Costs(NamedTuple):
-    """In microseconds, unless a comment gives another unit."""
+    """In microseconds, unless a comment says otherwise. Being fitted together, none is a measurement."""
 
     # A step of K for a warpgroup alone: decoding, multiplying one token, and its share of a stage's wait.
-    decode_alone: float = 0.035
-    token_alone: float = 0.0013
-    stage_wait: float = 0.16
+    decode_alone: float = 0.0725
+    token_alone: float = 0.000908
+    stage_wait: float = 0.0976
     # The first two, for each of the warpgroups that share an SM.
-    decode_shared: float = 0.07
-    token_shared: float = 0.0011
-    decode_16_bit_ratio: float = 1.7
+    decode_shared: float = 0.0745
+    token_shared: float = 0.000786
+    decode_16_bit_ratio: float = 1.63
     # Bytes a microsecond from L2 to one SM, with the rest idle and with all busy.
-    l2_rate_idle: float = 90_000
-    l2_rate_busy: float = 60_000
+    l2_rate_idle: float = 98_300
+    l2_rate_busy: float = 89_800
     # split_k: until its first load of x, each run of x that a warp prepares, and until its first weights.
-    fused_start: float = 1.25
-    fused_run: float = 0.097
-    fused_memory_start: float = 3.1
+    fused_start: float = 4.61
+    fused_run: float = 0.0486
+    fused_memory_start: float = 5.66
     # two_pass: until its first tokens, each value of x that it prepares, and until its first weights.
-    two_pass_start: float = 3.5
-    two_pass_value: float = 1.3e-6
-    two_pass_memory_start: float = 3.7
+    two_pass_start: float = 6.04
+    two_pass_value: float = 1.53e-6
+    two_pass_memory_start: float = 6.27
     # Megabytes a microsecond from memory: in all, and to one block.
-    memory_rate: float = 2.7
-    block_memory_rate: float = 0.052
+    memory_rate: float = 2.66
+    block_memory_rate: float = 0.0735
     # The epilogue: a token of a warpgroup, the ratio added by each part of a split K, and a cluster's sum.
-    store_token: float = 0.0051
-    part_ratio: float = 1.1
-    cluster_sum: float = 0.44
+    store_token: float = 0.0061
+    part_ratio: float = 1.11
+    cluster_sum: float = 0.173
 
 
 H100_COSTS = Costs()
