@@ -26,15 +26,20 @@ def build(
     board: Annotated[BoardKey, typer.Argument(help="gemm is amd-mxfp4-mm; moe is amd-moe-mxfp4.")],
     output: Annotated[Path, typer.Option("--output", "-o", dir_okay=False, help="The .py file to write.")],
 ) -> None:
-    """Write the single file that the server takes, with the gfx950 rows and those of $FP4GEMM_ROUTES."""
+    """Write the single file that the server takes, with a row for each shape. $FP4GEMM_ROUTES counts."""
     from fp4gemm.leaderboard.boards import BOARDS
-    from fp4gemm.leaderboard.bundle import board_rows, build_submission
+    from fp4gemm.leaderboard.bundle import board_decisions, build_submission, unused_overlay_rows
 
     content = build_submission(BOARDS[board]).encode()
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_bytes(content)
-    rows = len(board_rows(BOARDS[board]))
-    typer.echo(f"wrote {output} for {BOARDS[board].name}: {len(content):,} bytes, {rows} rows")
+    rows, lines = len(board_decisions(BOARDS[board])), content.count(b"\n")
+    typer.echo(f"wrote {output} for {BOARDS[board].name}: {lines:,} lines, {rows} rows")
+    if unused := unused_overlay_rows(BOARDS[board]):
+        typer.echo(
+            f"left out, as no shape of the board takes it: the row at {unused[0].origin}"
+            + f", and {len(unused) - 1} more" * (len(unused) > 1)
+        )
 
 
 @submission_app.command()

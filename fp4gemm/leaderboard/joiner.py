@@ -10,9 +10,11 @@ import symtable
 import sys
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+from fp4gemm.leaderboard.folding import Facts, fold_python
 
 
 class JoinError(ValueError):
@@ -34,24 +36,31 @@ class _Import(NamedTuple):
         return (self.source or self.clause).split()[0].split(".")[0]
 
 
+_Binding = _Statement | _Import
+
+
 class _Module:
     """What binds each top-level name. A stand-in's names, docstring and side effects replace the source's."""
 
     def __init__(self, name: str, source: str, stand_in: str) -> None:
-        self.name = name
-        self.bindings = self._read(source, 0)
+        self.name, self.summary = name, ""
+        self.bindings: dict[str, list[_Binding]] = {}
+        self._read(source, 0)
         if stand_in:
-            self.bindings |= self._read(stand_in, len(source))
+            self._read(stand_in, -len(stand_in))
 
-    def _read(self, source: str, offset: int) -> dict[str, list[_Statement | _Import]]:
-        self.summary = ast.get_docstring(ast.parse(source)) or ""
+    def _read(self, source: str, offset: int) -> None:
+        tree, lines, start = ast.parse(source), source.split("\n"), 0
+        self.summary = ast.get_docstring(tree) or self.summary
         self.side_effects: list[_Statement] = []
-        bindings: dict[str, list[_Statement | _Import]] = {}
-        lines, start = source.split("\n"), 0
-        for node in ast.parse(source).body:
-            statement = _Statement(offset + start, "\n".join(lines[start : node.end_lineno]).lstrip(), node)
+        bindings: dict[str, list[_Binding]] = {}
+        for node in tree.body:
+            # A stand-in's definition takes the place of the one that it replaces. Any other goes first.
+            replaced = (old for name in names_defined(node) for old in self.bindings.get(name, ()))
+            position = next((old.position for old in replaced if isinstance(old, _Statement)), offset + start)
+            statement = _Statement(position, "\n".join(lines[start : node.end_lineno]).lstrip(), node)
             start = node.end_lineno or 0
-            bound: list[tuple[str, _Statement | _Import]] = [*_imports_of(node)]
+            bound: list[tuple[str, _Binding]] = [*_imports_of(node)]
             bound += [(name, statement) for name in names_defined(node)]
             for name, binding in bound:
                 # A stand-in imports from the module that it joins.
@@ -59,15 +68,16 @@ class _Module:
                     bindings.setdefault(name, []).append(binding)
             if not bound and not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
                 self.side_effects.append(statement)
-        return bindings
+        self.bindings |= bindings
 
 
 class _Joiner:
-    def __init__(self, package: Path, stand_ins: Mapping[str, str]) -> None:
-        self.package, self.stand_ins = package, stand_ins
+    def __init__(self, package: Path, stand_ins: Mapping[str, str], facts: Facts) -> None:
+        self.package, self.stand_ins, self.facts = package, stand_ins, facts
         self.modules: dict[str, _Module] = {}
         self.needs: dict[str, set[str]] = defaultdict(set)
         self.kept: dict[str, set[_Statement]] = defaultdict(set)
+        self.reads: dict[_Statement, set[str]] = {}
         self.imports: set[_Import] = set()
         self.origins: dict[str, str] = {}
 
@@ -78,9 +88,9 @@ class _Joiner:
     def is_own(self, imported: _Import) -> bool:
         return imported.package in ("", self.package.name)
 
-    def bindings_of(self, module: str, name: str) -> list[_Statement | _Import]:
+    def bindings_of(self, module: str, name: str) -> list[_Binding]:
         if module not in self.modules:
-            source = self.path_of(module).read_text(encoding="utf-8")
+            source = fold_python(self.path_of(module).read_text(encoding="utf-8"), self.facts)
             self.modules[module] = _Module(module, source, self.stand_ins.get(module, ""))
             for statement in self.modules[module].side_effects:
                 self.keep(module, statement)
@@ -117,7 +127,8 @@ class _Joiner:
             self.claim(name, module)
         # Inside a function, the names that a statement reads but does not bind are exactly its globals.
         scope = symtable.symtable("def _():\n" + textwrap.indent(statement.text, " "), module, "exec")
-        for name in sorted(set(_global_names(scope.get_children()[0]))):
+        self.reads[statement] = set(_global_names(scope.get_children()[0]))
+        for name in sorted(self.reads[statement]):
             self.reach(module, name)
 
     def claim(self, name: str, origin: str) -> None:
@@ -131,25 +142,71 @@ class _Joiner:
                 yield from self.in_import_order(needed, seen)
             yield module
 
-    def section(self, module: str) -> str:
-        title = f"{self.path_of(module).relative_to(self.package.parent).as_posix()} ".ljust(108, "-")
-        text = "\n".join(f"# {line}".rstrip() for line in [title, *self.modules[module].summary.splitlines()])
+    def closure(self, statements: set[_Statement]) -> set[_Statement]:
+        """Those statements, and all that they read."""
+        while True:
+            names = {name for statement in statements for name in self.reads[statement]}
+            more = {each for each in self.reads if names.intersection(names_defined(each.node))}
+            if more <= statements:
+                return statements
+            statements = statements | more
+
+    def heading(self, module: str) -> str:
+        title = _rule(self.path_of(module).relative_to(self.package.parent).as_posix())
+        return "\n".join(
+            [title, *(f"# {line}".rstrip() for line in self.modules[module].summary.splitlines())]
+        )
+
+    def text(self, statements: Sequence[_Statement]) -> str:
         # What a function imports late is in this file already.
         late_import = re.compile(rf"^ +from {self.package.name}\.\S+ import (\([^)]*\)|.*)\n+", re.MULTILINE)
-        after_block = True
-        for statement in sorted(self.kept[module]):
+        text, after_block = "", True
+        for statement in statements:
             block = isinstance(statement.node, ast.FunctionDef | ast.ClassDef)
             text += ("\n\n\n" if block or after_block else "\n") + late_import.sub("", statement.text)
             after_block = block
-        return text
+        return text.lstrip("\n")
 
 
-def join_modules(package: Path, module: str, name: str, stand_ins: Mapping[str, str]) -> str:
-    """A script that defines `name` as `module` does. `stand_ins` gives source that rebinds modules' names."""
-    joiner = _Joiner(package, stand_ins)
+def join_modules(
+    package: Path,
+    module: str,
+    name: str,
+    stand_ins: Mapping[str, str],
+    *,
+    facts: Facts,
+    preamble: str,
+    leading: Sequence[Callable[[ast.stmt], bool]],
+) -> str:
+    """A script that defines `name` as `module` does. `stand_ins` gives source that rebinds modules' names.
+
+    The `preamble` follows the imports, and replaces `module`'s definitions of its names. Next come the
+    definitions that each of `leading` picks, with all that they read, under their modules' headings.
+    """
+    joiner = _Joiner(package, stand_ins, facts)
     joiner.reach(module, name)
-    sections = [joiner.section(each) for each in joiner.in_import_order(module, set()) if joiner.kept[each]]
-    return "\n\n\n".join([_import_block(joiner.imports), *sections]).lstrip() + "\n"
+    given = {name for node in ast.parse(preamble).body for name in names_defined(node)}
+    placed = {each for each in joiner.kept[module] if not given.isdisjoint(names_defined(each.node))}
+    modules = {
+        each: sorted(joiner.kept[each], key=lambda statement: statement.position)
+        for each in joiner.in_import_order(module, set())
+    }
+    parts = [_import_block(joiner.imports), preamble]
+    for picks in leading:
+        picked = joiner.closure({each for each in joiner.reads if picks(each.node)}) - placed
+        for each, statements in modules.items():
+            if text := joiner.text([statement for statement in statements if statement in picked]):
+                parts.append(f"{joiner.heading(each)}\n\n{text}")
+        placed |= picked
+    rest = [
+        statement for statements in modules.values() for statement in statements if statement not in placed
+    ]
+    parts.append(f"{_rule('Host code')}\n\n" * bool(leading) + joiner.text(rest))
+    return "\n\n\n".join(filter(None, parts)) + "\n"
+
+
+def _rule(title: str) -> str:
+    return f"# {title} ".ljust(110, "-")
 
 
 def _imports_of(node: ast.AST) -> Iterator[tuple[str, _Import]]:

@@ -18,6 +18,7 @@ from fp4gemm.leaderboard.boards import cut_down, shape_label
 from fp4gemm.leaderboard.entries import BoardInput
 from fp4gemm.leaderboard.inputs import draw_trial
 from fp4gemm.problem import Problem
+from fp4gemm.routing.table.format import sizes_of
 from fp4gemm.testing.timing import time_cold
 
 
@@ -128,19 +129,18 @@ def _refill(data: BoardInput, problem: Problem, device: torch.device, seed: int)
 def _routed_as(module: ModuleType, problem: Problem) -> Iterator[list[str]]:
     """Has a file that fp4gemm built route a cut-down shape as the real one, and lists the routes taken."""
     names, routes = vars(module), list[str]()
-    if (decide := names.get("decide_as_gfx950")) is None:
+    if (row_for := names.get("row_for")) is None or "BUILDERS" not in names:
         yield routes
         return
 
-    def decide_at_full_size(asked: Any, *arguments: Any) -> Any:
-        sizes = {name: size for name, size in vars(problem).items() if isinstance(size, int)}
-        decision = decide(type(asked)(**vars(asked) | sizes), *arguments)
-        routes.append(decision.route.name)
-        return decision
+    def row_at_full_size(shape: tuple[int, ...], target: Any) -> Any:
+        route, config = row_for(tuple(sizes_of(problem).values()), target)
+        routes.append(route)
+        return route, config
 
-    names[f"plan_{problem.op}"].cache_clear()
-    names["decide_as_gfx950"] = decide_at_full_size
+    names["gemm_launcher" if problem.op == "linear" else "moe_launcher"].cache_clear()
+    names["row_for"] = row_at_full_size
     try:
         yield routes
     finally:
-        names["decide_as_gfx950"] = decide
+        names["row_for"] = row_for

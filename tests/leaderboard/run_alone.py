@@ -1,6 +1,6 @@
 """Run as a script: `run_alone.py PACKAGE SUBMISSION INPUTS RESULTS`.
 
-Calls a built file's `custom_kernel` on each saved input, once for every route that the file holds, in a
+Calls a built file's `custom_kernel` on saved inputs, with its default row and a row of each route, in a
 process that can import no part of fp4gemm but the simulator.
 """
 
@@ -18,12 +18,6 @@ class OnlyTheSimulator:
             raise ImportError(f"{name} is not on the runner")
 
 
-def held_routes(entry):
-    for arch in ("gfx950", "sm_90"):
-        for route in entry.backends_for(arch)[0].routes:
-            yield arch, route
-
-
 def main(package, submission, inputs, results):
     # An empty package in place of fp4gemm/__init__.py, which imports the library.
     sys.modules["fp4gemm"] = ModuleType("fp4gemm")
@@ -32,19 +26,21 @@ def main(package, submission, inputs, results):
     sys.path.insert(0, str(Path(submission).parent))
     entry, simulator = map(importlib.import_module, (Path(submission).stem, "fp4gemm.sim"))
 
-    outcomes, taken, decide = {}, [], entry.decide_as_gfx950
-    entry.decide_as_gfx950 = lambda *arguments: taken.append(decide(*arguments)) or taken[-1]
-    for arch, route in held_routes(entry):
-        # One row for every shape. Told that it is on sm_90, the file takes the portable form,
-        # which gets one input only: each costs a compilation.
-        entry.BOARD_ROWS = (entry.Row("gfx950", route.op, {}, route.name),)
-        entry.target_of = lambda device, arch=arch: entry.named_target(arch)
-        getattr(entry, f"plan_{route.op}").cache_clear()
-        for name, data in list(torch.load(inputs).items())[: None if arch == "gfx950" else 1]:
-            taken.clear()
-            with simulator.gfx950() as run:
-                result = entry.custom_kernel(data)
-            outcomes[taken[0].route.name, taken[0].route.form, name] = result, sorted(run.instructions)
+    outcomes, chip = {}, entry.Target("gfx950", 256)
+    rows = {route: (route, config) for route, config in entry.ROWS.values()}
+    rows["default"], entry.ROWS = entry.DEFAULT_ROW, {}
+    for label, entry.DEFAULT_ROW in rows.items():
+        # Told that it is on sm_90, the file takes the portable form.
+        for form, target in ("native", chip), ("portable", chip._replace(arch="sm_90")):
+            if form == "portable" and label in (*getattr(entry, "AITER_ROUTES", ()), "default"):
+                continue
+            entry.target_for = lambda device, target=target: target
+            getattr(entry, f"{Path(submission).stem}_launcher").cache_clear()
+            # Each input costs a compilation, so only the row that must take any shape gets them all.
+            for name, data in list(torch.load(inputs).items())[: None if label == "default" else 1]:
+                with simulator.gfx950() as run:
+                    result = entry.custom_kernel(data)
+                outcomes[label, form, name] = result, sorted(run.instructions)
     torch.save(outcomes, results)
 
 

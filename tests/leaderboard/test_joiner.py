@@ -2,17 +2,25 @@ import textwrap
 
 import pytest
 
-from fp4gemm.leaderboard.joiner import JoinError, join_modules
+from fp4gemm.leaderboard.joiner import JoinError, join_modules, names_defined
 
 
 @pytest.fixture
 def join(tmp_path):
-    def join(stand_ins=None, **modules):
+    def join(stand_ins=None, facts=None, preamble="", leading=(), **modules):
         package = tmp_path / "lib"
         package.mkdir()
         for name, source in modules.items():
             (package / f"{name}.py").write_text(textwrap.dedent(source), encoding="utf-8")
-        return join_modules(package, "lib.main", "entry", stand_ins or {})
+        return join_modules(
+            package,
+            "lib.main",
+            "entry",
+            stand_ins or {},
+            facts=facts or {},
+            preamble=preamble,
+            leading=leading,
+        )
 
     return join
 
@@ -53,7 +61,7 @@ def test_keeps_what_is_reached_with_its_comments_and_nothing_else(join):
         ''',
     )
     assert entry_of(script)(1) == 5
-    for kept in ("# Small parts.", "# Two of them, ± nothing.", "# at the line's end", "# Inside."):
+    for kept in ("# Two of them, ± nothing.", "# at the line's end", "# Inside."):
         assert kept in script
     for dropped in ("json", "cos", "def unused", "Goes with", "from lib"):
         assert dropped not in script
@@ -85,6 +93,39 @@ def test_a_late_import_is_followed_and_dropped(join):
     script = join(main="def entry():\n    from lib.parts import part\n\n    return part", parts="part = 7")
     assert entry_of(script)() == 7
     assert "import" not in script
+
+
+def test_the_preamble_comes_first_and_then_what_leads_with_all_that_it_reads(join):
+    script = join(
+        preamble="ROWS = 5",
+        leading=[lambda node: names_defined(node) == ["kernel"]],
+        main="from lib.parts import host, kernel\nROWS = 0\ndef entry():\n    return host + kernel() + ROWS",
+        sizes="TILE = 10",
+        parts='"""Small parts."""\nfrom lib.sizes import TILE\nhost = 1\ndef kernel(x=TILE):\n    return x',
+    )
+    assert entry_of(script)() == 16
+    places = [
+        script.index(text) for text in ("ROWS = 5", "TILE = 10", "# Small parts.", "def kernel", "host = 1")
+    ]
+    assert places == sorted(places)
+
+
+def test_what_only_a_dead_branch_uses_is_left_out(join):
+    script = join(
+        facts={"ROTATES": False},
+        main="from lib.parts import rotate\ndef entry():\n    return rotate() if ROTATES else 3",
+        parts="def rotate(): pass",
+    )
+    assert entry_of(script)() == 3 and "rotate" not in script
+
+
+def test_a_stand_in_takes_the_place_of_what_it_replaces(join):
+    script = join(
+        {"lib.parts": "STEP = 1\nclass Rule:\n    size = STEP"},
+        main="from lib.parts import DEFAULT\nentry = DEFAULT.size",
+        parts="class Rule:\n    size = 2\nDEFAULT = Rule()",
+    )
+    assert entry_of(script) == 1
 
 
 def test_a_stand_in_rebinds_only_its_own_names(join):

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import replace
+from typing import Any
 
 from fp4gemm.backends.gfx950.routes import DIRECT, SPLIT_K, TWO_PASS, TWO_STAGE, linear_rule, moe_rule
 from fp4gemm.backends.gfx950.tiles import row_weight
@@ -25,17 +26,22 @@ _PORTABLE_BOUNDS = {
 }
 
 
+def portable_config(native: Config) -> dict[str, Any]:
+    config = {option: value for option, value in native.items() if option not in _GFX950_ONLY_OPTIONS}
+    for option, (low, high) in _PORTABLE_BOUNDS.items():
+        if option in config:
+            config[option] = min(max(config[option], low), high)
+    return config
+
+
 def portable_route(native: Route) -> Route:
     """The same route on any GPU. It takes gfx950's configs, and shrinks their tiles to fit."""
 
     def complete(given: Config, problem: Problem, target: Target) -> Config:
-        config = dict(native.complete(given, problem, target))
-        for option, (low, high) in _PORTABLE_BOUNDS.items():
-            if option in config:
-                config[option] = min(max(config[option], low), high)
+        config = portable_config(native.complete(given, problem, target))
         if problem.rotation and row_weight(problem) > 1 and problem.op == "linear":
             config["block_m"] = min(config["block_m"], 32)  # x is there as loaded, and twice more as bf16
-        return {option: value for option, value in config.items() if option not in _GFX950_ONLY_OPTIONS}
+        return config
 
     def candidates(problem: Problem, target: Target) -> list[Config]:
         configs = (complete(config, problem, target) for config in native.candidates(problem, target))

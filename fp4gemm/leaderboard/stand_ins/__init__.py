@@ -1,1 +1,1 @@
-"""What a submission has in place of the definitions that read files or list every back end."""
+"""What a built file has in place of the definitions that read files, check arguments or serve other GPUs."""

@@ -5,9 +5,5 @@ from typing import Any
 import torch
 
 
-def why_hip_does_not_compile() -> str | None:
-    return None
-
-
 def launcher_of(kernel: Any, device: torch.device) -> Any:
     return kernel

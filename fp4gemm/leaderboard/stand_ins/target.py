@@ -1,10 +1,6 @@
-"""Which architecture runs a device's tensors."""
-
-from typing import Any
-
-import triton
+from typing import NamedTuple
 
 
-def active_triton_driver() -> Any:
-    # Not `driver.active`, which raises where there is no GPU.
-    return triton.runtime.driver._active
+class Target(NamedTuple):
+    arch: str
+    compute_units: int
