@@ -6,6 +6,7 @@ from types import ModuleType
 import fp4gemm.format.pickling  # noqa: F401  (lets torch.load open an MXFP4Tensor)
 from fp4gemm.activation import GeGLU, ReLU2, SwiGLU
 from fp4gemm.backends.route import Choice
+from fp4gemm.estimation.calls import estimate
 from fp4gemm.format.rounding import Rounding
 from fp4gemm.format.tensor import MXFP4Tensor, quantize
 from fp4gemm.ops.public import linear, moe
@@ -21,6 +22,7 @@ __all__ = [
     "ReLU2",
     "Rounding",
     "SwiGLU",
+    "estimate",
     "linear",
     "moe",
     "quantize",

@@ -24,6 +24,7 @@ LAYERS = [
     {"routing"},
     {"ops"},
     {"nn", "testing"},
+    {"estimation"},
     {"integrations", "bench", "tune", "leaderboard"},
     {"cli"},
     {"__main__", "__init__"},

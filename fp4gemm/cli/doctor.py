@@ -13,7 +13,7 @@ import typer
 import fp4gemm
 from fp4gemm.backends.gfx950.aiter.bridge import why_aiter_is_missing
 from fp4gemm.cli.common import show
-from fp4gemm.cli.simulation import NO_TRITON, aiter_kernel_folder, why_no_aiter_kernels
+from fp4gemm.estimation.simulator import NO_TRITON, aiter_kernel_folder, why_no_aiter_kernels
 from fp4gemm.format.tensor import prepared_layout
 from fp4gemm.ops.planning import decide_here
 from fp4gemm.problem import LinearProblem, MoeProblem

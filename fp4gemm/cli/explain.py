@@ -22,7 +22,8 @@ from fp4gemm.cli.common import (
     show,
     typed_problem,
 )
-from fp4gemm.cli.simulation import compiled_launches, why_no_aiter_kernels
+from fp4gemm.cli.simulation import compiled_launches
+from fp4gemm.estimation.simulator import why_no_aiter_kernels
 from fp4gemm.format.tensor import prepared_layout
 from fp4gemm.problem import MoeProblem, Problem, chunk_tokens
 from fp4gemm.routing.explain import explain_decision

@@ -9,7 +9,7 @@ import typer
 import fp4gemm
 from fp4gemm.cli.common import AsJson, show
 from fp4gemm.cli.explain import explain
-from fp4gemm.cli.simulation import simulator
+from fp4gemm.estimation.simulator import simulator
 from fp4gemm.routing.table.checks import row_notes
 from fp4gemm.routing.table.diff import Change, changes
 from fp4gemm.routing.table.files import read_rows, shipped_rows, table_paths

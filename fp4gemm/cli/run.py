@@ -11,7 +11,7 @@ import typer
 
 import fp4gemm
 from fp4gemm.cli.common import DType, Experts, Precision, SizeK, SizeM, SizeN, Ties, TopK, show, typed_problem
-from fp4gemm.cli.simulation import simulator
+from fp4gemm.estimation.simulator import simulator
 from fp4gemm.format.tensor import prepared_layout
 from fp4gemm.ops.planning import decide_here
 from fp4gemm.problem import Problem

@@ -1,6 +1,7 @@
-"""A functional simulator of gfx950 (MI355X) machine code. See docs/simulator.md."""
+"""A simulator of gfx950 (MI355X) machine code, and a clock that estimates its time. See docs/simulator.md."""
 
 from fp4gemm.sim.aiter_kernels import fetch_aiter_kernels
+from fp4gemm.sim.clock.estimate import Estimate, KernelEstimate
 from fp4gemm.sim.context import gfx950
 from fp4gemm.sim.errors import (
     MissingBarrier,
@@ -16,7 +17,9 @@ from fp4gemm.sim.resources import COMPUTE_UNITS, LDS_LIMIT, InstructionCounts, R
 __all__ = [
     "COMPUTE_UNITS",
     "LDS_LIMIT",
+    "Estimate",
     "InstructionCounts",
+    "KernelEstimate",
     "Launch",
     "MissingBarrier",
     "MissingTool",

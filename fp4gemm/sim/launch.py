@@ -1,43 +1,22 @@
-"""Launching a kernel: its arguments, the waves' first registers, and the grid in batches."""
+"""Launching a kernel: checking and recording the launch, then estimating or executing it."""
 
-import functools
 import math
-import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-import numpy as np
-import torch
-
+from fp4gemm.sim.clock.estimate import estimate_launch
+from fp4gemm.sim.clock.trace import trace_launch
 from fp4gemm.sim.code_object import Kernel
-from fp4gemm.sim.decode import EXEC, FIRST_AGPR, SCALAR_REGISTERS
+from fp4gemm.sim.dispatch import Argument, Dispatch, Size
 from fp4gemm.sim.errors import SimulationError
-from fp4gemm.sim.lds import LocalMemory
-from fp4gemm.sim.memory import Bytes, GlobalMemory
 from fp4gemm.sim.report import Launch, Run
 from fp4gemm.sim.resources import LDS_LIMIT, resources_of
-from fp4gemm.sim.scheduler import run_batch
-from fp4gemm.sim.waves import LANES, Batch
-
-Size = tuple[int, int, int]
-
-# Enough waves to hide numpy's cost for each call, and few enough for the registers in use to stay in cache.
-_BATCH_WAVES = 256
-_UNWRITTEN = 0xFFC0DEAD  # a NaN, and an address in no tensor
-_ARGUMENT_PADDING = 64  # the compiler widens scalar loads past the last argument
-
-
-@dataclass(frozen=True)
-class Argument:
-    name: str
-    offset: int
-    value: torch.Tensor | bytes
+from fp4gemm.sim.waves import LANES
 
 
 def launch(
     run: Run, kernel: Kernel, grid: Size, block: Size, arguments: Sequence[Argument], dynamic_lds: int = 0
 ) -> None:
-    """Record a launch in `run` and, unless it only records, execute it."""
+    """Record a launch in `run` and, as the run asks, estimate its time and execute it."""
     threads, most_threads = math.prod(block), kernel.metadata[".max_flat_workgroup_size"]
     if min(grid) < 1 or min(block) < 1 or threads > most_threads:
         raise SimulationError(
@@ -51,90 +30,8 @@ def launch(
         )
     record = Launch(kernel.name, grid, resources)
     run.launches.append(record)
+    if run.clock:
+        record.trace = trace_launch(Dispatch(kernel, record, block, arguments), keep_tables=run.execute)
+        record.estimate = estimate_launch(record.trace)
     if run.execute:
-        _Dispatch(kernel, record, block, arguments).execute()
-
-
-class _Dispatch:
-    def __init__(self, kernel: Kernel, record: Launch, block: Size, arguments: Sequence[Argument]) -> None:
-        self.kernel, self.record, self.block = kernel, record, block
-        self.memory = GlobalMemory()
-        self.image_base = self.memory.map_constant("the code object", kernel.image)
-        self.pointers = {
-            "arguments": self.memory.map_constant("the argument block", self._argument_block(arguments)),
-            "dispatch": self.memory.map_constant("the dispatch packet", self._dispatch_packet()),
-        }
-        record.traffic = [region.traffic for region in self.memory.regions.values() if region.traffic]
-
-    def execute(self) -> None:
-        resources = self.record.resources
-        step = _BATCH_WAVES // resources.waves_per_workgroup
-        executed = [0] * len(self.kernel.lines)
-        with np.errstate(all="ignore"):
-            for first in range(0, resources.workgroups, step):
-                workgroups = np.arange(first, min(first + step, resources.workgroups))
-                run_batch(self.kernel, self._start(workgroups), executed)
-        for line, count in zip(self.kernel.lines, executed, strict=True):
-            if count:
-                self.record.instructions[line.mnemonic] += count
-        for region in self.memory.regions.values():
-            if region.traffic:
-                region.traffic.distinct_read = region.distinct_bytes_read()
-
-    def _argument_block(self, arguments: Sequence[Argument]) -> bytes:
-        metadata = self.kernel.metadata
-        block = bytearray(metadata[".kernarg_segment_size"] + _ARGUMENT_PADDING)
-        for argument in arguments:
-            value = argument.value
-            if isinstance(value, torch.Tensor):
-                value = struct.pack("<Q", self.memory.map_tensor(f"argument {argument.name}", value))
-            block[argument.offset : argument.offset + len(value)] = value
-        hidden = {"hidden_grid_dims": 3}
-        for axis, count, size in zip("xyz", self.record.grid, self.block, strict=True):
-            hidden |= {f"hidden_block_count_{axis}": count, f"hidden_group_size_{axis}": size}
-        for slot in metadata.get(".args", []):
-            if number := hidden.get(slot[".value_kind"]):
-                offset, size = slot[".offset"], slot[".size"]
-                block[offset : offset + size] = number.to_bytes(size, "little")
-        return bytes(block)
-
-    def _dispatch_packet(self) -> bytes:
-        threads = (count * size for count, size in zip(self.record.grid, self.block, strict=True))
-        return struct.pack("<4x3H2x3I40x", *self.block, *threads)
-
-    def _start(self, workgroups: np.ndarray) -> Batch:
-        descriptor, resources = self.kernel.descriptor, self.record.resources
-        per_workgroup = resources.waves_per_workgroup
-        count = len(workgroups) * per_workgroup
-
-        scalar = np.full((count, SCALAR_REGISTERS), _UNWRITTEN, np.uint32)
-        for item, pointer in self.pointers.items():
-            if (register := descriptor.user_registers.get(item)) is not None:
-                scalar[:, register : register + 2] = pointer & 0xFFFFFFFF, pointer >> 32
-        workgroup_ids = np.unravel_index(np.repeat(workgroups, per_workgroup), self.record.grid, order="F")
-        for axis, register in descriptor.workgroup_id_registers.items():
-            scalar[:, register] = workgroup_ids[axis]
-
-        thread = np.tile(np.arange(per_workgroup * LANES), len(workgroups)).reshape(count, LANES)
-        threads = math.prod(self.block)
-        scalar[:, EXEC : EXEC + 2] = np.packbits(thread < threads, axis=1, bitorder="little").view(np.uint32)
-        thread_ids = np.unravel_index(thread % threads, self.block, order="F")
-
-        vector = np.empty((2 * FIRST_AGPR, count, LANES), np.uint32)
-        for used in _vector_registers(self.kernel):
-            vector[used] = _UNWRITTEN
-        vector[0] = sum(thread_ids[axis] << (10 * axis) for axis in range(descriptor.workitem_axes))
-
-        lds = LocalMemory(resources.lds_bytes, len(workgroups), per_workgroup)
-        scratch = Bytes(np.full(count * LANES * resources.scratch_bytes, 0xFF, np.uint8))
-        scc = np.zeros(count, bool)
-        return Batch(vector, scalar, scc, self.memory, lds, scratch, resources.scratch_bytes, self.image_base)
-
-
-@functools.cache
-def _vector_registers(kernel: Kernel) -> tuple[slice, slice]:
-    """The ordinary and the accumulation registers that a kernel may use. The others' pages stay untouched."""
-    total = kernel.metadata[".vgpr_count"]
-    return slice(min(total, FIRST_AGPR)), slice(
-        FIRST_AGPR, FIRST_AGPR + kernel.metadata.get(".agpr_count", total)
-    )
+        Dispatch(kernel, record, block, arguments).execute()

@@ -89,6 +89,9 @@ class LocalMemory:
         """Every live wave is at a barrier, or all have ended."""
         if self._writes and self._waves_per_workgroup > 1:
             self._check_races()
+        self.forget_accesses()
+
+    def forget_accesses(self) -> None:
         self._reads, self._writes = [], []
 
     def _store(self, access: Access, items: np.ndarray) -> None:

@@ -124,6 +124,9 @@ class GlobalMemory:
             found[lanes] = region.update(offsets, operands[lanes], width, combine)
         return found
 
+    def region_at(self, address: int) -> Region | None:
+        return self.regions.get(address >> _REGION_BITS)
+
     def _by_region(self, addresses: np.ndarray) -> Iterator[tuple[Region, slice | np.ndarray]]:
         if addresses.size == 0:
             return

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from fp4gemm.sim.clock.estimate import Estimate, KernelEstimate
+from fp4gemm.sim.clock.records import Trace
 from fp4gemm.sim.resources import InstructionCounts, Resources
 
 
@@ -67,6 +69,8 @@ class Launch(_TrafficTotals):
     resources: Resources = field(repr=False)
     instructions: InstructionCounts = field(default_factory=InstructionCounts, repr=False)
     traffic: list[Traffic] = field(default_factory=list, repr=False)
+    trace: Trace | None = field(default=None, repr=False)  # these two need `clock=True`
+    estimate: KernelEstimate | None = field(default=None, repr=False)
 
     def _traffic(self) -> list[Traffic]:
         return self.traffic
@@ -78,6 +82,13 @@ class Run(_TrafficTotals):
 
     execute: bool = True
     launches: list[Launch] = field(default_factory=list)
+    clock: bool = False
+
+    @property
+    def estimate(self) -> Estimate:
+        if not self.clock:
+            raise ValueError("this run has no estimate; open the block with gfx950(clock=True)")
+        return Estimate(tuple(launch.estimate for launch in self.launches if launch.estimate))
 
     @property
     def instructions(self) -> InstructionCounts:

@@ -5,6 +5,7 @@ that is furthest behind runs first, so the parts meet again where the paths do.
 """
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -17,6 +18,27 @@ from fp4gemm.sim.waits import Outstanding
 from fp4gemm.sim.waves import Batch, Waves
 
 Places = dict[int, Waves]  # position in the code -> the waves there
+Outcome = np.ndarray | Stop | None
+# Steps waves from one position towards another. Returns where they got to, and why they stopped short.
+Stepper = Callable[[Waves, int, int], tuple[int, Outcome]]
+
+
+def run_batch(kernel: Kernel, batch: Batch, executed: list[int]) -> None:
+    """Adds to `executed`, for each position in the code, the number of waves that pass it."""
+    schedule(kernel, batch, functools.partial(_execute, kernel, executed), batch.lds.barrier)
+
+
+def schedule(kernel: Kernel, batch: Batch, stepper: Stepper, at_each_barrier: Callable[[], None]) -> None:
+    ready: Places = {0: Waves(batch, np.arange(len(batch.scc)), Outstanding())}
+    while ready:
+        at_barrier: Places = {}
+        while ready:
+            _advance(kernel, ready, at_barrier, stepper)
+        try:
+            at_each_barrier()
+        except SimulationError as error:
+            raise type(error)(f"kernel {kernel.name}: {error}") from None
+        ready = at_barrier
 
 
 @functools.cache
@@ -25,28 +47,12 @@ def _steps(kernel: Kernel) -> list[tuple[Step, int] | None]:
     return [None] * len(kernel.lines)
 
 
-def run_batch(kernel: Kernel, batch: Batch, executed: list[int]) -> None:
-    """Adds to `executed`, for each position in the code, the number of waves that pass it."""
-    ready: Places = {0: Waves(batch, np.arange(len(batch.scc)), Outstanding())}
-    while ready:
-        at_barrier: Places = {}
-        while ready:
-            _advance(kernel, ready, at_barrier, executed)
-        try:
-            batch.lds.barrier()
-        except SimulationError as error:
-            raise type(error)(f"kernel {kernel.name}: {error}") from None
-        ready = at_barrier
-
-
-def _advance(kernel: Kernel, ready: Places, at_barrier: Places, executed: list[int]) -> None:
-    """Run the hindmost waves until they branch, stop or catch up with others."""
-    position = min(ready)
-    waves = ready.pop(position)
+def _execute(
+    kernel: Kernel, executed: list[int], waves: Waves, position: int, stop: int
+) -> tuple[int, Outcome]:
     steps, outstanding, outcome = _steps(kernel), waves.outstanding, None
-    meeting = min(ready, default=len(steps))
     try:
-        while outcome is None and position != meeting:
+        while outcome is None and position != stop:
             if (built := steps[position]) is None:
                 check_wait_states(kernel.lines, position)
                 instruction = Instruction(kernel.lines[position])
@@ -59,9 +65,16 @@ def _advance(kernel: Kernel, ready: Places, at_barrier: Places, executed: list[i
             position += 1
     except SimulationError as error:
         raise type(error)(f"kernel {kernel.name}, {kernel.lines[position]}: {error}") from None
+    return position, outcome
 
+
+def _advance(kernel: Kernel, ready: Places, at_barrier: Places, stepper: Stepper) -> None:
+    """Run the hindmost waves until they branch, stop or catch up with others."""
+    position = min(ready)
+    waves = ready.pop(position)
+    position, outcome = stepper(waves, position, min(ready, default=len(kernel.lines)))
     if outcome is None:
-        if position == len(steps):
+        if position == len(kernel.lines):
             raise SimulationError(f"kernel {kernel.name} ran past its last instruction")
         _place(ready, position, waves)
     elif outcome is Stop.BARRIER:

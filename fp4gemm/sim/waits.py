@@ -51,6 +51,10 @@ class Outstanding:
             for operation in operations:
                 self.registers |= operation.registers
 
+    def wait_for_all(self, waves: np.ndarray) -> None:
+        for queue in self._queues:
+            self.wait(queue, 0, waves)
+
     def check(self, registers: int, ignoring: Queue | None = None) -> None:
         for queue, operations in self._queues.items():
             for operation in operations:

@@ -33,11 +33,12 @@ class Waves:
     Reads may return views of the registers: compute every result before writing the first.
     """
 
-    def __init__(self, batch: Batch, ids: np.ndarray, outstanding: Outstanding) -> None:
+    def __init__(self, batch: Batch, ids: np.ndarray, outstanding: Outstanding, unknown: int = 0) -> None:
         self.batch = batch
         self.ids = ids
         self.count = len(ids)
         self.outstanding = outstanding
+        self.unknown = unknown  # the registers whose values the clock has not worked out
         self.source_index = 0  # set by s_set_gpr_idx_on
         first, last = int(ids[0]), int(ids[-1])
         self._rows = slice(first, last + 1) if last - first + 1 == self.count else ids
@@ -45,11 +46,13 @@ class Waves:
         self._read_exec()
 
     def part(self, chosen: np.ndarray) -> "Waves":
-        return Waves(self.batch, self.ids[chosen], self.outstanding.copy())
+        return Waves(self.batch, self.ids[chosen], self.outstanding.copy(), self.unknown)
 
     def joined(self, other: "Waves") -> "Waves":
         ids = np.sort(np.concatenate([self.ids, other.ids]))
-        return Waves(self.batch, ids, self.outstanding.joined(other.outstanding))
+        return Waves(
+            self.batch, ids, self.outstanding.joined(other.outstanding), self.unknown & other.unknown
+        )
 
     # Scalar registers
 

@@ -131,6 +131,23 @@ def _split_data(space: str, operands: list[Operand]) -> tuple[Operand, list[Oper
     return operands[position], operands[:position] + operands[position + 1 :]
 
 
+def address_operands(instruction: Instruction) -> list[Operand]:
+    """Those of any load, store or atomic."""
+    space, action, *rest = instruction.mnemonic.split("_")
+    if action == "load":
+        return instruction.operands[not ("lds" in rest or "lds" in instruction.modifiers) :]
+    returns = action == "atomic" and space != "buffer" and "sc0" in instruction.modifiers
+    return _split_data(space, instruction.operands[returns:])[1] if instruction.operands else []
+
+
+def access_locator(instruction: Instruction) -> tuple[Locator, int]:
+    """Where any load, store or atomic goes, and its bytes for a lane, for a caller that moves no data."""
+    space, *words = instruction.mnemonic.split("_")
+    widths = (_WIDTHS.get(word) or _WIDTHS.get(word[1:]) for word in words)
+    width = next(filter(None, widths), 8 if words[-1] == "x2" else 4)
+    return _locator(instruction, space, address_operands(instruction), width), width
+
+
 @models(f"{_SPACES}_load(_lds)?_([us])?{one_of(_WIDTHS)}")
 def load(instruction: Instruction, space: str, to_lds: str | None, sign: str | None, size: str) -> Step:
     if to_lds or instruction.take("lds"):

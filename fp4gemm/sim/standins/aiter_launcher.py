@@ -14,8 +14,9 @@ from typing import Any
 import torch
 
 from fp4gemm.sim.code_object import load_kernels
+from fp4gemm.sim.dispatch import Argument
 from fp4gemm.sim.errors import MissingTool
-from fp4gemm.sim.launch import Argument, launch
+from fp4gemm.sim.launch import launch
 from fp4gemm.sim.report import Run
 
 _SYMBOL = re.compile(r"_ZN5aiter\d+(f4gemm_bf16_per1x32Fp4_(?:no)?BpreShuffle_(\d+)x(\d+))E")

@@ -9,8 +9,9 @@ from unittest import mock
 import torch
 
 from fp4gemm.sim.code_object import Kernel, load_kernels
+from fp4gemm.sim.dispatch import Argument, Size
 from fp4gemm.sim.errors import SimulationError
-from fp4gemm.sim.launch import Argument, Size, launch
+from fp4gemm.sim.launch import launch
 from fp4gemm.sim.report import Run
 from fp4gemm.sim.toolchain import compile_hip
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from fp4gemm.sim.code_object import Kernel, load_kernels
+from fp4gemm.sim.dispatch import Argument
 from fp4gemm.sim.errors import MissingTool, SimulationError
-from fp4gemm.sim.launch import Argument, launch
+from fp4gemm.sim.launch import launch
 from fp4gemm.sim.report import Run
 from fp4gemm.sim.resources import COMPUTE_UNITS, LDS_LIMIT
 from fp4gemm.sim.waves import LANES
@@ -98,7 +99,7 @@ class SimulatedDriver:
         return 0
 
     def get_benchmarker(self) -> None:
-        raise SimulationError("the simulator has no clock, so nothing can be timed or autotuned in it")
+        raise SimulationError("nothing can be timed or autotuned in the simulator; clock=True estimates")
 
 
 def _flatten(

@@ -1,0 +1,116 @@
+"""From a trace to an estimate: choosing the workgroups to replay, and scaling up to the chip."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fp4gemm.sim.clock.chip import CYCLE_NS, DIES, ERRORS, MI355X, SIMDS, Chip, ClockError
+from fp4gemm.sim.clock.records import Stretch, Trace
+from fp4gemm.sim.clock.replay import Replay
+from fp4gemm.sim.resources import COMPUTE_UNITS
+
+_DIE_UNITS = COMPUTE_UNITS // DIES
+_MOST_STRETCHES = 100_000  # fewer compute units are replayed where a whole die would take more
+
+
+@dataclass(frozen=True)
+class KernelEstimate:
+    """One launch's estimated duration, as a profiler would report it with cold caches."""
+
+    name: str
+    causes: Mapping[str, float]  # the microseconds of the critical path, by what they go to, largest first
+    resident: int  # workgroups that fit a compute unit at once
+
+    @property
+    def us(self) -> float:
+        return sum(self.causes.values())
+
+    @property
+    def bound(self) -> str:
+        return next(iter(self.causes))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The estimated time of launches that run one after another, with no gap between them."""
+
+    kernels: tuple[KernelEstimate, ...]
+    error: ClockError = ERRORS["dense"]
+
+    @property
+    def us(self) -> float:
+        return sum(kernel.us for kernel in self.kernels)
+
+    def __str__(self) -> str:
+        lines = [f"estimate {self.us:.1f} µs ({self.error})"]
+        for kernel in self.kernels:
+            shares = (f"{cause} {us / kernel.us:.0%}" for cause, us in list(kernel.causes.items())[:4])
+            lines.append(f"  {kernel.us:7.1f} µs  {kernel.name}: {', '.join(shares)}")
+        return "\n".join(lines)
+
+
+def estimate_launch(trace: Trace, chip: Chip = MI355X) -> KernelEstimate:
+    spent = critical_path(trace, chip)
+    spent["power limit"] = chip.throttle * throttled(mfma_ns(trace), sum(spent.values()))
+    ranked = sorted(spent.items(), key=lambda item: -item[1])
+    return KernelEstimate(trace.name, {cause: ns / 1e3 for cause, ns in ranked if ns}, trace.resident)
+
+
+def mfma_ns(trace: Trace) -> float:
+    """How long the average matrix core is busy."""
+    each = np.array([sum(stretch.mfma_cycles for stretch in path) for path in trace.paths])
+    return float(each[trace.path_of].sum()) * CYCLE_NS * trace.waves / (SIMDS * COMPUTE_UNITS)
+
+
+def throttled(mfma_ns: Any, total_ns: Any) -> Any:
+    """The frequency falls as the matrix cores get busier, and that slows the time that they are busy."""
+    return mfma_ns * mfma_ns / total_ns
+
+
+def critical_path(trace: Trace, chip: Chip) -> dict[str, float]:
+    """Nanoseconds by cause, at full frequency."""
+    spent = _replay_alike(trace, chip) if len(trace.paths) == 1 else _replay_mixed(trace, chip)
+    return {"launch": chip.launch, **spent}
+
+
+def _replay_alike(trace: Trace, chip: Chip) -> dict[str, float]:
+    """The busiest compute unit. Past the second round, each round is like the one before."""
+    count, resident = len(trace.path_of), trace.resident
+    turns = -(-count // COMPUTE_UNITS)
+
+    def replay(workgroups: int) -> dict[str, float]:
+        return Replay(chip, trace, 1, count / turns).run(trace.paths * workgroups)
+
+    replayed = 1 if resident == 1 else 4 * resident
+    if turns <= 2 * replayed:
+        return replay(turns)
+    first, second = replay(replayed), replay(2 * replayed)
+    more = turns / replayed - 1
+    return {cause: first[cause] + (second[cause] - first[cause]) * more for cause in first | second}
+
+
+def _replay_mixed(trace: Trace, chip: Chip) -> dict[str, float]:
+    """Part of the busiest die, with a like part of its workgroups, the longest among them."""
+    work = np.array([_work(path, chip) for path in trace.paths])[trace.path_of]
+    die = np.bincount(np.arange(len(work)) % DIES, work).argmax()
+    on_die = np.arange(die, len(work), DIES)
+    stretches = np.array([len(path) for path in trace.paths])[trace.path_of[on_die]].sum()
+    stride = 1
+    while stride < _DIE_UNITS and stretches > stride * _MOST_STRETCHES:
+        stride *= 2
+    chosen = trace.path_of[np.sort(on_die[np.argsort(-work[on_die], kind="stable")][::stride])]
+    moved = np.array([1 + _bytes_moved(path) for path in trace.paths])
+    weight = float(moved[trace.path_of].sum() / moved[chosen].sum())
+    replay = Replay(chip, trace, _DIE_UNITS // stride, weight)
+    return replay.run([trace.paths[number] for number in chosen])
+
+
+def _bytes_moved(path: list[Stretch]) -> float:
+    return sum(each.transfer.l2_miss_bytes + each.transfer.written_bytes for each in path if each.transfer)
+
+
+def _work(path: list[Stretch], chip: Chip) -> float:
+    """Roughly how long a workgroup takes. It only ranks them."""
+    return sum(each.issue_cycles for each in path) * CYCLE_NS + _bytes_moved(path) * chip.stored_byte
