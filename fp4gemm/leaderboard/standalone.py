@@ -7,7 +7,6 @@ import torch
 import triton
 
 from fp4gemm.backends.gfx950.aiter.bridge import try_importing_aiter
-from fp4gemm.backends.portable.routes import portable_config
 from fp4gemm.backends.route import Config
 from fp4gemm.format.tensor import MXFP4Tensor
 from fp4gemm.leaderboard.entries import GEMM_ROUNDING, MOE_ROUNDING, BoardInput
@@ -28,6 +27,26 @@ DEFAULT_ROW: tuple[str, Config] = "", {}
 BUILDERS: dict[str, Callable[..., Launcher]] = {}
 AITER_ROUTES: tuple[str, ...] = ()
 
+# Without AMD's instructions both operands are held as bf16. These bounds fit them in 64 KB of shared memory.
+_TILE_BOUNDS = {
+    "block_m": (16, 64),
+    "block_n": (32, 64),
+    "block_k": (128, 128),
+    "warps": (4, 4),
+    "stages": (1, 2),
+}
+_AMD_ONLY_OPTIONS = ("waves_per_eu", "non_temporal")
+
+
+def without_amd(config: Config) -> Config:
+    """The config that runs the same kernels on a GPU that is not a gfx950."""
+    cut = {option: value for option, value in config.items() if option not in _AMD_ONLY_OPTIONS}
+    for ending, (low, high) in _TILE_BOUNDS.items():
+        cut |= {
+            option: min(max(value, low), high) for option, value in cut.items() if option.endswith(ending)
+        }
+    return cut | {"native": False}
+
 
 def target_for(device: torch.device) -> Target:
     driver = triton.runtime.driver
@@ -38,11 +57,10 @@ def target_for(device: torch.device) -> Target:
 
 
 def row_for(shape: tuple[int, ...], target: Target) -> tuple[str, Config]:
-    """On a GPU that is not a gfx950, the same kernels run without AMD's instructions."""
     route, config = ROWS.get(shape, DEFAULT_ROW)
     if route in AITER_ROUTES and (target.arch != "gfx950" or try_importing_aiter() is not None):
         route, config = DEFAULT_ROW
-    return route, config if target.arch == "gfx950" else {**portable_config(config), "native": False}
+    return route, config if target.arch == "gfx950" else without_amd(config)
 
 
 def build_row(shape: tuple[int, ...], problem: Problem, device: torch.device) -> Launcher:

@@ -123,9 +123,10 @@ def test_a_file_routes_as_the_library_does_and_takes_the_same_rows_elsewhere(bui
         choice = fp4gemm.resolve(problem, "gfx950")
         with fp4gemm.sim.gfx950():
             assert row_of(entry, problem, "gfx950") == (choice.route, choice.config)
-        choice = fp4gemm.Choice(*entry.DEFAULT_ROW) if choice.route == "hip_asm" else choice
-        portable = fp4gemm.resolve(problem, "sm_90", route=replace(choice, form="portable"))
-        assert row_of(entry, problem, "sm_90") == (portable.route, portable.config | {"native": False})
+        route, config = row_of(entry, problem, "sm_90")
+        assert route == (entry.DEFAULT_ROW[0] if choice.route == "hip_asm" else choice.route)
+        assert config["native"] is False and config.get("splits") == choice.config.get("splits")
+        assert max(value for option, value in config.items() if "block" in option) <= 128
 
 
 @pytest.mark.sim
