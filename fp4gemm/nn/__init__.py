@@ -8,7 +8,6 @@ from fp4gemm.nn.modules import MXFP4Experts, MXFP4Linear
 from fp4gemm.nn.warming import warm_up
 
 if TYPE_CHECKING:
-    from fp4gemm.nn.checkpoints.loading import load
     from fp4gemm.nn.checkpoints.saving import save
     from fp4gemm.nn.parallel import ColumnParallel, ExpertParallel, RowParallel, TensorParallelExperts
 
@@ -17,25 +16,33 @@ __all__ = [
     "ConversionReport",
     "ConvertedLayer",
     "ExpertParallel",
+    "Fp4GemmConfig",
     "MXFP4Experts",
     "MXFP4Linear",
     "RowParallel",
     "TensorParallelExperts",
     "convert",
     "load",
+    "load_config",
     "save",
     "warm_up",
 ]
+_NEED_TRANSFORMERS = {
+    "Fp4GemmConfig": "integrations.transformers.quantizing",
+    "load": "integrations.transformers.loading",
+    "load_config": "integrations.transformers.loading",
+    "save": "nn.checkpoints.saving",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Checkpoints need transformers and the styles need torch.distributed, so both load on first use."""
     if name not in __all__:
         raise AttributeError(f"module 'fp4gemm.nn' has no attribute {name!r}")
-    module = {"load": "checkpoints.loading", "save": "checkpoints.saving"}.get(name, "parallel")
+    module = _NEED_TRANSFORMERS.get(name, "nn.parallel")
     try:
-        return getattr(importlib.import_module(f"fp4gemm.nn.{module}"), name)
+        return getattr(importlib.import_module(f"fp4gemm.{module}"), name)
     except ModuleNotFoundError as error:
-        if module != "parallel":
+        if name in _NEED_TRANSFORMERS:
             error.add_note(f"fp4gemm.nn.{name} needs the models extra: pip install 'fp4gemm[models]'")
         raise

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp4gemm.problem import SwiGLU
+from fp4gemm.activation import Activation, GeGLU, ReLU2, SwiGLU
 from fp4gemm.reference import apply_activation
 
-_PARAMETERS = {"gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"}
+# What checkpoints call one expert's gate, up and down projections.
+EXPERT_NAMINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"), ("fc1", "fc3", "fc2"))
 
 
 def is_fused_experts(module: torch.nn.Module) -> bool:
@@ -16,37 +17,56 @@ def is_fused_experts(module: torch.nn.Module) -> bool:
     return isinstance(down, Tensor) and down.dim() == 3
 
 
+def weighs_input(experts: torch.nn.Module) -> bool:
+    """Llama 4's experts, which have no flags, and are given every token already weighed for each expert."""
+    return type(experts).__name__ == "Llama4TextExperts"
+
+
+def is_interleaved(experts: Any) -> bool:
+    return not getattr(experts, "is_concatenated", True)
+
+
+def is_transposed(experts: Any) -> bool:
+    return weighs_input(experts) or getattr(experts, "is_transposed", False)
+
+
+def bank_names(experts: Any) -> tuple[str, str]:
+    return "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj", "down_proj"
+
+
 def why_unsupported(experts: Any) -> str | None:
-    names = {name for name, _ in experts.named_parameters()}
-    if not hasattr(experts, "is_concatenated"):
+    if not hasattr(experts, "is_concatenated") and not weighs_input(experts):
         return "these experts do not follow transformers' experts interface"
-    if "gate_up_proj" not in names or names - _PARAMETERS or getattr(experts, "has_post_expert_norm", False):
+    banks, held = set(bank_names(experts)), experts.state_dict().keys()
+    others = held - banks - {f"{name}_bias" for name in banks}
+    if banks - held or others or getattr(experts, "has_post_expert_norm", False):
         return "these experts are not a gate, an up and a down projection alone"
     if activation_of(experts) is None:
-        return "the experts' activation is not a SwiGLU"
+        return "the experts' activation is not a SwiGLU, a GeGLU or a squared ReLU"
     return None
 
 
-def activation_of(experts: Any) -> SwiGLU | None:
-    """The SwiGLU that the module computes. It is tried on values, as any model may override the gate."""
+def activation_of(experts: Any) -> Activation | None:
+    """The one that the module computes. It is tried on values, as any model may override the gate."""
     values = torch.tensor([-300, -12, -3, -0.7, 0.4, 2, 9, 300], device="cpu")
     probe = torch.cartesian_prod(values, values).T.reshape(1, -1)
-    expected = experts._apply_gate(probe if experts.is_concatenated else interleave(probe))
-    alpha = getattr(experts, "alpha", getattr(experts, "swiglu_alpha", 1.0))
-    limit = getattr(experts, "limit", getattr(experts, "swiglu_limit", None))
-    for up_offset in (0.0, 1.0):
-        candidate = SwiGLU(
-            alpha=alpha, limit=limit if limit and limit < torch.inf else None, up_offset=up_offset
-        )
-        if torch.allclose(apply_activation(probe, candidate), expected, rtol=1e-4, atol=1e-6):
+    candidates: list[Activation] = [ReLU2()]
+    if not getattr(experts, "has_gate", True):
+        expected = experts.act_fn(probe.clone())
+    else:
+        if weighs_input(experts):
+            gate, up = probe.clone().chunk(2, -1)
+            expected = experts.act_fn(gate) * up
+        else:
+            expected = experts._apply_gate(interleave(probe) if is_interleaved(experts) else probe.clone())
+        alpha = getattr(experts, "alpha", getattr(experts, "swiglu_alpha", 1.0))
+        limit = getattr(experts, "limit", getattr(experts, "swiglu_limit", None))
+        limit = limit if limit and limit < torch.inf else None
+        candidates = [*(SwiGLU(alpha=alpha, limit=limit, up_offset=offset) for offset in (0, 1)), GeGLU()]
+    for candidate in candidates:
+        if torch.allclose(apply_activation(probe, candidate), expected, rtol=1e-4, atol=1e-4):
             return candidate
     return None
-
-
-def banks_of(experts: Any) -> tuple[Tensor, Tensor]:
-    """Views of shape [E, 2 * I, H] and [E, H, I], with gate and up rows in the module's own order."""
-    gate_up, down = experts.gate_up_proj, experts.down_proj
-    return (gate_up.mT, down.mT) if experts.is_transposed else (gate_up, down)
 
 
 def interleave(rows: Tensor) -> Tensor:

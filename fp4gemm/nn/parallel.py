@@ -100,7 +100,8 @@ class TensorParallelExperts(_Style):
         inter = layer.down.shape[2]
         part = shares("the intermediate size", inter, mesh.size())[mesh.get_local_rank()]
         gate_rows = torch.arange(part.start, part.stop, device=layer.down.device)
-        _keep_rows(layer, "gate_up", "gate_up_bias", (slice(None), torch.cat([gate_rows, gate_rows + inter])))
+        rows = torch.cat([gate_rows + inter * each for each in range(layer.activation.projections)])
+        _keep_rows(layer, "gate_up", "gate_up_bias", (slice(None), rows))
         _keep_columns(layer, "down", "down_bias", part)
         return SumOverRanks(mesh)
 
@@ -139,7 +140,7 @@ def _check_unit(unit: int, multiple: int) -> None:
 
 def _hold_copy(layer: PackedModule, name: str, data: Tensor, scales: Tensor) -> None:
     # A view would keep the whole weight alive.
-    layer.hold(name, MXFP4Tensor.from_packed(data, scales).clone())
+    layer.hold(name, MXFP4Tensor.from_packed(data, scales, rotation=layer.rotation).clone())
 
 
 def _keep_rows(layer: PackedModule, name: str, bias_name: str, index: Any) -> None:

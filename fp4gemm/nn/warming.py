@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fp4gemm.backends.route import Choice
 from fp4gemm.format.tensor import describe
-from fp4gemm.nn.modules import MXFP4Experts, MXFP4Linear
+from fp4gemm.nn.modules import MXFP4Experts, MXFP4Linear, bias_for
 from fp4gemm.ops.checks import signature_of, weight_signature_of
 from fp4gemm.ops.linear import check_linear
 from fp4gemm.ops.moe import check_moe, moe_signatures
@@ -17,6 +17,8 @@ from fp4gemm.problem import MoeOperands, MoeProblem, Problem, chunk_tokens
 from fp4gemm.target import target_of
 
 Layer = MXFP4Linear | MXFP4Experts
+# Up to here every M is routed. Beyond, where choices change slowly, sizes 1/256 apart are.
+_EVERY_SIZE_UP_TO = 16384
 
 
 @torch.no_grad()
@@ -81,20 +83,26 @@ def _zero_inputs(layer: Layer, like: list[Tensor], tokens: int) -> list[Tensor]:
 
 def _problem_of(layer: Layer, x: Tensor, *routing: Tensor) -> Problem:
     if isinstance(layer, MXFP4Linear):
-        bias = None if layer.bias is None else signature_of("bias", layer.bias)
+        added = bias_for(x, layer.bias)
+        bias = None if added is None else signature_of("bias", added)
         weight = weight_signature_of("weight", layer.weight)
         return check_linear(signature_of("x", x), weight, bias, layer.precision, layer.rounding)
     ids, weights = routing
-    optional = layer.gate_up_bias, layer.down_bias, layer.expert_map
+    if layer.weigh_input:
+        x, ids, weights = x.expand(ids.numel(), -1), ids.T, weights.T
+    optional = bias_for(x, layer.gate_up_bias), bias_for(x, layer.down_bias), layer.expert_map
     signatures = moe_signatures(MoeOperands(x, layer.gate_up, layer.down, weights, ids, *optional))
     return check_moe(signatures, layer.precision, layer.rounding, layer.activation)
 
 
-def _first_sizes(problem: Problem, device: torch.device, max_tokens: int) -> list[int]:
-    """The smallest M for each route and config that the router picks."""
-    if isinstance(problem, MoeProblem):
-        max_tokens = min(max_tokens, chunk_tokens(problem.top_k))
+def _first_sizes(one_token: Problem, device: torch.device, max_tokens: int) -> list[int]:
+    """The fewest tokens that reach each route and config that the router picks."""
+    if isinstance(one_token, MoeProblem):
+        max_tokens = min(max_tokens, chunk_tokens(one_token.top_k) // one_token.m)
+    sizes = list(range(1, min(max_tokens, _EVERY_SIZE_UP_TO) + 1))
+    while sizes[-1] < max_tokens:
+        sizes.append(min(sizes[-1] * 257 // 256, max_tokens))
     target, first = target_of(device), dict[Choice, int]()
-    for tokens in range(1, max_tokens + 1):
-        first.setdefault(decide_here(replace(problem, m=tokens), target).choice, tokens)
+    for tokens in sizes:
+        first.setdefault(decide_here(replace(one_token, m=tokens * one_token.m), target).choice, tokens)
     return list(first.values())

@@ -16,21 +16,22 @@ def relative(a, b):
     return ((a.double() - b.double()).norm() / b.double().norm()).item()
 
 
-def random_weight(*shape):
-    return fp4gemm.quantize(torch.randn(shape) / shape[-1] ** 0.5)
+def random_weight(*shape, rotation=None):
+    return fp4gemm.quantize(torch.randn(shape) / shape[-1] ** 0.5, rotation=rotation)
 
 
-def random_linear(n=40, k=96, bias=True, **options):
-    return MXFP4Linear(random_weight(n, k), half(n) if bias else None, **options)
+def random_linear(n=40, k=96, bias=True, rotation=None, **options):
+    return MXFP4Linear(random_weight(n, k, rotation=rotation), half(n) if bias else None, **options)
 
 
-def random_experts(experts=4, hidden=96, inter=64, **options):
+def random_experts(experts=4, hidden=96, inter=64, rotation=None, activation=GPT_OSS, **options):
+    rows = activation.projections * inter
     return MXFP4Experts(
-        random_weight(experts, 2 * inter, hidden),
-        random_weight(experts, hidden, inter),
-        gate_up_bias=half(experts, 2 * inter),
+        random_weight(experts, rows, hidden, rotation=rotation),
+        random_weight(experts, hidden, inter, rotation=rotation),
+        gate_up_bias=half(experts, rows),
         down_bias=half(experts, hidden),
-        activation=GPT_OSS,
+        activation=activation,
         **options,
     )
 

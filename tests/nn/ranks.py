@@ -21,6 +21,11 @@ from fp4gemm.nn import ColumnParallel, ExpertParallel, MXFP4Linear, RowParallel,
 from tests.nn.layers import half, inputs_for, random_experts, random_linear
 
 INTERMEDIATE = 2880  # 90 blocks, which neither 4 nor 8 ranks divide
+SETTINGS = {
+    "a16w4": {"precision": "a16w4"},
+    "a4w4": {"precision": "a4w4"},
+    "rotated a8w4": {"precision": "a8w4", "rotation": 32},
+}
 
 
 def held_bytes(module):
@@ -44,8 +49,7 @@ def keep_last_columns(layer, key):
 
 def cases(mesh):
     rank = mesh.get_local_rank()
-    for precision in ("a16w4", "a4w4"):
-        options = {"precision": precision}
+    for precision, options in SETTINGS.items():
         mlp = nn.Sequential(
             random_linear(INTERMEDIATE, 64, **options), nn.SiLU(), random_linear(40, INTERMEDIATE, **options)
         )
@@ -58,6 +62,8 @@ def cases(mesh):
         own = [inputs_for(experts, 0 if each == 1 else 3 + each) for each in range(mesh.size())][rank]
         yield f"sharded tokens {precision}", experts, own, ExpertParallel(tokens="sharded")
 
+    experts = random_experts(2, 32, INTERMEDIATE, activation=fp4gemm.ReLU2(), weigh_input=True)
+    yield "ungated", experts, inputs_for(experts), TensorParallelExperts()
     layer = keep_last_columns(random_linear(40, INTERMEDIATE, bias=False), "weight_blocks")
     yield "last columns", layer, inputs_for(layer), RowParallel(split_input=True)
     experts = keep_last_columns(random_experts(2, 32, INTERMEDIATE), "down_blocks")

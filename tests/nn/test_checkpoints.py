@@ -1,47 +1,25 @@
 import copy
 import json
+import pickle
+import threading
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from filelock import SoftFileLock
+from safetensors.torch import load_file
 
 import fp4gemm
-from fp4gemm.nn import MXFP4Experts, MXFP4Linear, convert, load, save
+from fp4gemm.nn import convert, load, save
 from fp4gemm.nn.checkpoints import folders
 from fp4gemm.nn.collectives import Collective
+from fp4gemm.nn.float_layers import weights_of
+from tests.nn.folders import assert_same, contents, edit_config, edit_tensors, settings
 from tests.nn.tiny_models import logits, tiny
 
 GPT_OSS_DENSE = ["self_attn", "lm_head"]
 QUERY = "model.layers.0.self_attn.q_proj"
 EXPERT = "model.layers.1.mlp.experts.3.up_proj"
-
-
-def settings(model):
-    layers = ((name, m) for name, m in model.named_modules() if isinstance(m, MXFP4Linear | MXFP4Experts))
-    return {name: (layer.precision, layer.rounding) for name, layer in layers}
-
-
-def assert_same(loaded, model):
-    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
-    assert settings(loaded) == settings(model)
-    assert torch.equal(logits(loaded), logits(model))
-
-
-def contents(folder):
-    return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}
-
-
-def edit_config(folder, change):
-    config = json.loads((folder / "config.json").read_text())
-    change(config)
-    (folder / "config.json").write_text(json.dumps(config))
-
-
-def edit_tensors(folder, change):
-    tensors = {key: value.clone() for key, value in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +39,8 @@ def model():
         ("deepseek_v3", "a4w4", [], None, "compressed-tensors"),
         ("deepseek_v3", "a16w4", ["lm_head"], "quark", "quark"),
         ("qwen3_moe", "a16w4", ["layers.0.mlp"], None, "compressed-tensors"),
-        ("mixtral", "a16w4", [], None, "compressed-tensors"),
+        ("mixtral", "a8w4", [], None, "compressed-tensors"),
+        ("gpt_oss", "a8w4", GPT_OSS_DENSE, None, "quark"),
     ],
 )
 def test_a_model_comes_back_byte_for_byte(family, precision, exclude, format, method, tmp_path):
@@ -96,7 +75,7 @@ def test_precision_and_rounding_are_kept_for_each_layer(format, tmp_path):
     save(model, tmp_path, format=format)
     loaded = load(tmp_path)
     assert torch.equal(logits(loaded), logits(model))
-    assert {precision for precision, _ in settings(load(tmp_path, precision="a16w4")).values()} == {"a16w4"}
+    assert {precision for precision, *_ in settings(load(tmp_path, precision="a16w4")).values()} == {"a16w4"}
 
 
 def test_stand_ins_for_quantised_weights_take_no_memory(model, tmp_path, monkeypatch):
@@ -104,12 +83,12 @@ def test_stand_ins_for_quantised_weights_take_no_memory(model, tmp_path, monkeyp
     replace, replaced = type(model).set_submodule, []
 
     def watch(self, name, layer):
-        replaced.extend(p.untyped_storage().nbytes() for p in self.get_submodule(name).parameters())
+        replaced.extend(weight.is_meta for weight in weights_of(self.get_submodule(name)))
         replace(self, name, layer)
 
     monkeypatch.setattr(type(model), "set_submodule", watch)
     load(tmp_path)
-    assert set(replaced) == {2}
+    assert set(replaced) == {True}
 
 
 def test_a_hub_repository_is_fetched_at_its_revision(model, tmp_path, monkeypatch):
@@ -191,7 +170,7 @@ def quark_layer(config):
         (None, lambda c: c.update(architectures=["Remote"]), "architecture is 'Remote'"),
         (None, lambda c: group(c).update(format="nvfp4-pack-quantized"), "nvfp4-pack-quantized"),
         (None, lambda c: group(c)["weights"].update(group_size=16), "group_size=16"),
-        (None, lambda c: group(c)["input_activations"].update(num_bits=8), "num_bits=8.*precision="),
+        (None, lambda c: group(c)["input_activations"].update(num_bits=6), "num_bits=6.*precision="),
         (None, lambda c: c["quantization_config"].update(transform_config={"a": 1}), "transform_config"),
         ("quark", lambda c: quark_layer(c)["weight"].update(dtype="fp6_e3m2"), "fp6_e3m2"),
         ("quark", lambda c: quark_layer(c).update(weight=[{}, {}]), "not MXFP4"),
@@ -205,12 +184,11 @@ def test_another_scheme_is_named(model, format, change, message, tmp_path):
         load(tmp_path)
 
 
-def test_fp8_activations_are_refused_unless_a_precision_is_chosen(model, tmp_path):
+def test_fp8_activations_load_as_a8w4_unless_a_precision_is_chosen(model, tmp_path):
     save(model, tmp_path, format="quark")
     edit_config(tmp_path, lambda config: quark_layer(config)["input_tensors"].update(dtype="fp8_e4m3"))
     edit_tensors(tmp_path, lambda tensors: tensors.update({f"{QUERY}.input_scale": torch.ones(())}))
-    with pytest.raises(ValueError, match="fp8_e4m3"):
-        load(tmp_path)
+    assert {precision for precision, *_ in settings(load(tmp_path)).values()} == {"a8w4"}
     assert_same(load(tmp_path, precision="a4w4"), model)
 
 
@@ -271,11 +249,65 @@ def test_an_interrupt_at_any_move_leaves_the_earlier_save_whole(model, move, tmp
     assert contents(tmp_path) == before
 
 
-def test_weights_left_out_by_save_pretrained_is_an_error(model, tmp_path):
+def test_save_pretrained_writes_the_same_checkpoint(model, tmp_path):
+    save(model, tmp_path / "ours")
+    for each in model, load(tmp_path / "ours"), pickle.loads(pickle.dumps(model)):
+        each.save_pretrained(tmp_path / "usual")
+        assert contents(tmp_path / "usual") == contents(tmp_path / "ours")
+
+
+def test_two_savers_take_turns(model, tmp_path, monkeypatch):
+    other, rename = convert(tiny("gpt_oss")), Path.rename
+    save(other, tmp_path)
+    second = threading.Thread(target=save, args=(other, tmp_path), kwargs={"max_shard_size": 20_000})
+    second_is_ready, acquire, movers = threading.Event(), SoftFileLock.acquire, []
+
+    def announced(lock, *args, **options):
+        if threading.current_thread() is second:
+            second_is_ready.set()
+        return acquire(lock, *args, **options)
+
+    def slow(source, destination):
+        movers.append(threading.current_thread() is second)
+        rename(source, destination)
+        if len(movers) == 1:
+            second.start()
+            assert second_is_ready.wait(60)
+            second.join(0.3)
+
+    monkeypatch.setattr(SoftFileLock, "acquire", announced)
+    monkeypatch.setattr(Path, "rename", slow)
     save(model, tmp_path)
-    for each in model, load(tmp_path):
-        with pytest.raises(TypeError, match=r"use fp4gemm\.nn\.save"):
-            each.save_pretrained(tmp_path / "unreadable")
+    second.join()
+    assert movers == sorted(movers) and movers[-1]
+    assert not list(tmp_path.glob(".*")) and not (tmp_path / "model.safetensors").exists()
+    assert_same(load(tmp_path), other)
+
+
+def test_a_saver_that_fails_spares_one_that_made_the_folder_with_it(model, tmp_path):
+    class Overtaken:
+        def save_pretrained(self, folder):
+            save(model, tmp_path / "new")
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        save(convert(tiny("gpt_oss")), tmp_path / "new", tokenizer=Overtaken())
+    assert_same(load(tmp_path / "new"), model)
+
+
+def test_a_saver_that_cannot_get_its_turn_says_so(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(folders, "_LOCK_SECONDS", 0.05)
+    with SoftFileLock(tmp_path / ".saving.lock"), pytest.raises(OSError, match="another process is saving"):
+        save(model, tmp_path)
+    assert not contents(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_as_editors_save_it_loads(model, encoding, tmp_path):
+    save(model, tmp_path, max_shard_size=20_000)
+    for path in tmp_path.glob("*.json"):
+        path.write_text(path.read_text(), encoding, newline="\r\n")
+    assert_same(load(tmp_path), model)
 
 
 def test_what_cannot_be_saved_is_refused_before_writing(model, tmp_path):

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from fp4gemm.nn import MXFP4Experts, MXFP4Linear, convert, load, save
+from tests.nn.folders import save_with_compressed_tensors
 from tests.nn.tiny_models import convert_with_twin, logits, tiny, typical_error
 
 os.environ.setdefault("QUARK_DISABLE_COMPILE", "1")
@@ -40,29 +41,16 @@ def test_transformers_reads_our_gpt_oss_checkpoint(tmp_path):
     assert torch.equal(logits(load(tmp_path)), logits(model))
 
 
-@pytest.mark.parametrize("preset, precision", [("MXFP4A16", "a16w4"), ("MXFP4", "a4w4")])
+@pytest.mark.parametrize(
+    "preset, precision", [("MXFP4A16", "a16w4"), ("MXFP4", "a4w4"), ("MXFP4xFP8", "a8w4")]
+)
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_we_read_what_compressed_tensors_writes(family, preset, precision, tmp_path):
-    from compressed_tensors import ModelCompressor
-    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-    from compressed_tensors.quantization.utils import calculate_qparams
-
     theirs = tiny(family)
     ours = convert(
         copy.deepcopy(theirs), precision=precision, exclude=["lm_head", "mlp"][: 1 + (family != "llama")]
     )
-    apply_quantization_config(
-        theirs, QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
-    )
-    for module in theirs.modules():
-        if hasattr(module, "quantization_scheme"):
-            blocks = module.weight.detach().unflatten(1, (-1, 32))
-            scales, _ = calculate_qparams(blocks.amin(2), blocks.amax(2), module.quantization_scheme.weights)
-            module.weight_scale.data.copy_(scales)
-    compressor = ModelCompressor.from_pretrained_model(theirs)
-    compressor.compress_model(theirs)
-    theirs.save_pretrained(tmp_path)
-    compressor.update_config(tmp_path)
+    save_with_compressed_tensors(theirs, preset, tmp_path, ["lm_head"])
 
     loaded = load(tmp_path)
     assert precisions(loaded) == {precision}

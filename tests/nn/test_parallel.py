@@ -27,7 +27,7 @@ def seen(tmp_path_factory):
 
 
 @every_world
-@pytest.mark.parametrize("precision", ["a16w4", "a4w4"])
+@pytest.mark.parametrize("precision", ["a16w4", "a4w4", "rotated a8w4"])
 @pytest.mark.parametrize("case", ["mlp", "tensor experts", "replicated tokens"])
 def test_uneven_shards_sum_to_one_ranks_result(seen, world, case, precision):
     results = [rank[f"{case} {precision}"] for rank in seen[world]]
@@ -44,12 +44,19 @@ def test_uneven_shards_are_exact_where_one_rank_has_the_answer(seen, world, case
 
 
 @every_world
-@pytest.mark.parametrize("case", ["sharded tokens a16w4", "sharded tokens a4w4", "one busy rank"])
+@pytest.mark.parametrize(
+    "case", ["sharded tokens a16w4", "sharded tokens a4w4", "sharded tokens rotated a8w4", "one busy rank"]
+)
 def test_tokens_travel_to_their_experts_and_back(seen, world, case):
     for rank in seen[world]:
         sharded, whole = rank[case]["sharded"], rank[case]["whole"]
         assert sharded.shape == whole.shape
         assert not len(whole) or relative(sharded, whole) < 2**-7
+
+
+@every_world
+def test_ungated_experts_that_weigh_their_input_are_cut_too(seen, world):
+    assert relative(seen[world][0]["ungated"]["sharded"], seen[world][0]["ungated"]["whole"]) < 2**-7
 
 
 @every_world

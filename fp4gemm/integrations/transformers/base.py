@@ -1,0 +1,31 @@
+"""What our two quantisers share. Each lets transformers load the float model, and then swaps its layers."""
+
+from typing import Any
+
+from transformers.integrations.accelerate import get_device
+from transformers.quantizers import HfQuantizer
+
+
+class SwappingQuantizer(HfQuantizer):
+    is_trainable = is_qat_trainable = is_compileable = True
+
+    def __init__(self, quantization_config: Any, **options: Any) -> None:
+        # Whatever transformers itself reads is floats, to be cast as usual and one at a time.
+        super().__init__(quantization_config, pre_quantized=False)
+        self.our_keys: set[str] = set()
+
+    def is_serializable(self) -> bool:
+        """Not by transformers' own method. The model is given a `save_pretrained` that can."""
+        return False
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **options: Any) -> None:
+        if not isinstance(device_map, dict):
+            return
+        places = {str(place) for place in device_map.values()}
+        offloading = {"disk", "cpu"} if places - {"disk", "cpu"} else {"disk"}
+        for key in sorted(self.our_keys):
+            if (place := str(get_device(device_map, key))) in offloading:
+                raise ValueError(
+                    f"the device_map offloads {key} to {place!r}, and an MXFP4 layer stays where it runs. "
+                    "Give the GPUs more of the model with max_memory, or load all of it on the CPU"
+                )

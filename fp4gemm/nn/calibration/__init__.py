@@ -1,0 +1,1 @@
+"""Rounds weights with GPTQ, from the inputs that each layer sees on sample data."""

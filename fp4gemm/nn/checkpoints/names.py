@@ -1,0 +1,94 @@
+"""Between a model's keys and a checkpoint's, by transformers' own renamings and converters.
+
+A converter splits, joins or reorders tensors. One that moves whole rows works on MXFP4 bytes as it does on
+floats, so a quantised matrix goes through as if it were that layer's `weight`.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    PrefixChange,
+    WeightConverter,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+_MOVE_ROWS = ("Chunk", "Split", "Concatenate", "Interleave", "PermuteForRope")
+
+
+class Route(NamedTuple):
+    """Where a checkpoint's key goes."""
+
+    renamed: str  # after the renamings alone
+    target: str | None  # the model's key, the first of them for a converter that splits
+    converter: Any = None
+    pattern: str | None = None  # which of the converter's sources the key is
+
+
+def routes_into(model: Any, conversions: list[Any], keys: Iterable[str]) -> dict[str, Route]:
+    """As `from_pretrained` decides it."""
+    converters = [each for each in conversions if isinstance(each, WeightConverter)]
+    # Copies, as some renamings remember the keys that they have seen.
+    renamings = copy.deepcopy([each for each in conversions if not isinstance(each, WeightConverter)])
+    converter_of = {pattern: each for each in converters for pattern in each.source_patterns}
+    own, prefix = model.state_dict(), model.base_model_prefix
+    routes = {}
+    for key in sorted(keys, key=dot_natural_key):
+        renamed = rename_source_key(key, renamings, [])[0]
+        target, pattern = rename_source_key(renamed, [], converters, prefix, own)
+        if target not in own and key in own:
+            target, pattern = key, None
+        routes[key] = Route(renamed, target if target in own else None, converter_of.get(pattern), pattern)
+    return routes
+
+
+def run_converter(
+    model: Any, tensors: Mapping[str, Tensor], routes: Mapping[str, Route]
+) -> dict[str, Tensor]:
+    """The model's tensors that are made of these, which all have one target."""
+    first = routes[next(iter(tensors))]
+    converter = copy.deepcopy(first.converter)
+    for key, tensor in tensors.items():
+        converter.add_tensor(first.target, key, routes[key].pattern, tensor)
+    results = converter.convert(first.target, model=model, config=model.config)
+    return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
+
+
+def to_disk(model: Any, tensors: dict[str, Tensor], settings: Mapping[str, object]) -> dict[str, Tensor]:
+    """As `save_pretrained` would name and fuse them. `settings` has an entry for each quantised key.
+
+    Layers that cannot be fused, such as a quantised one and a float one, keep the model's own names, which
+    `from_pretrained` also accepts.
+    """
+    conversions = getattr(model, "_weight_conversions", None)
+    if conversions is None:
+        mapping = get_model_conversion_mapping(model, add_legacy=False)
+        conversions = [each for each in mapping if not isinstance(each, PrefixChange)]
+    shell = copy.copy(model)
+    shell._weight_conversions = [
+        each
+        for each in conversions
+        if not isinstance(each, WeightConverter) or _can_undo(each, tensors, settings)
+    ]
+    return revert_weight_conversion(shell, tensors)
+
+
+def _can_undo(converter: Any, keys: Iterable[str], settings: Mapping[str, object]) -> bool:
+    reverse, fused = converter.reverse_transform(), defaultdict(set)
+    for key in keys:
+        on_disk, pattern = reverse.rename_source_key(key)
+        if pattern is not None:
+            fused[on_disk].add(settings.get(key))
+    moves_rows = all(
+        type(op).__name__ in _MOVE_ROWS and not getattr(op, "dim", 0) for op in reverse.operations
+    )
+    return all(
+        found == {None} or (len(found) == 1 and moves_rows and on_disk.endswith(".weight"))
+        for on_disk, found in fused.items()
+    )
