@@ -1,6 +1,8 @@
-"""A model's perplexity on a text in bf16, a16w4 and a4w4.
+"""A model's perplexity on a text in each precision.
 
 python examples/perplexity.py HuggingFaceTB/SmolLM2-135M-Instruct book.txt
+
+An MXFP4 checkpoint is run as it is. A float model is run in bf16, and then rounded to nearest.
 """
 
 import argparse
@@ -8,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import fp4gemm
 
 
 @torch.no_grad()
 def perplexity(model: Any, windows: torch.Tensor) -> float:
-    losses = [model(window, labels=window).loss for window in windows.split(1)]
-    return torch.stack(losses).mean().exp().item()
+    losses = [model(batch, labels=batch, use_cache=False).loss * len(batch) for batch in windows.split(2)]
+    return (sum(losses) / len(windows)).exp().item()
 
 
 def main() -> None:
@@ -36,10 +38,16 @@ def main() -> None:
     parts = tokens.tensor_split(arguments.windows)
     windows = torch.stack([part[-arguments.length :] for part in parts]).to(device)
 
-    for precision in ("bf16", "a16w4", "a4w4"):
+    if hasattr(AutoConfig.from_pretrained(arguments.model), "quantization_config"):
+        model = fp4gemm.nn.load(arguments.model, device=device)
+    else:
         model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16).to(device)
-        if precision != "bf16":
-            fp4gemm.nn.convert(model, precision=precision, exclude=["lm_head"])
+        print(f"bf16  {perplexity(model, windows):8.2f}", flush=True)
+        fp4gemm.nn.convert(model, exclude=["lm_head"])
+    for precision in ("a16w4", "a8w4", "a4w4"):
+        for layer in model.modules():
+            if isinstance(layer, fp4gemm.nn.MXFP4Linear | fp4gemm.nn.MXFP4Experts):
+                layer.precision = precision
         print(f"{precision:6}{perplexity(model, windows):8.2f}", flush=True)
 
 

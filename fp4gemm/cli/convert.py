@@ -29,7 +29,7 @@ def convert(
     calibrate: Annotated[
         Path | None, typer.Option(metavar="TEXT_FILE", help="Round with GPTQ, on this UTF-8 text.")
     ] = None,
-    calibration_tokens: Annotated[int, typer.Option(min=1, help="How much of the text to use.")] = 16384,
+    calibration_tokens: Annotated[int, typer.Option(min=1, help="How much of the text to use.")] = 32768,
     rotation: Annotated[
         int | None, typer.Option(help="32 rotates each block, and 0 none. Default: 32 with --calibrate.")
     ] = None,

@@ -48,7 +48,7 @@ def why_unsupported(experts: Any) -> str | None:
 
 def activation_of(experts: Any) -> Activation | None:
     """The one that the module computes. It is tried on values, as any model may override the gate."""
-    values = torch.tensor([-300, -12, -3, -0.7, 0.4, 2, 9, 300], device="cpu")
+    values = torch.tensor([-300, -12, -3, -0.7, 0.4, 2, 9, 300], dtype=torch.float32, device="cpu")
     probe = torch.cartesian_prod(values, values).T.reshape(1, -1)
     candidates: list[Activation] = [ReLU2()]
     if not getattr(experts, "has_gate", True):

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -22,10 +23,21 @@ def give_mxfp4_methods(model: nn.Module) -> None:
 
 
 class _Method:
-    """A bound method would make a cycle, and so keep a deleted model's memory until the next collection."""
+    """A bound method in the model's own attributes would keep its memory, once deleted, until a collection.
+
+    This one holds the attributes and not the model, and takes itself out of them when the model goes.
+    """
 
     def __init__(self, function: Callable[..., Any], model: nn.Module) -> None:
-        self.function, self.model = function, weakref.ref(model)
+        self.function, self.kind, self.attributes = function, type(model), vars(model)
+        self.reference = weakref.ref(model, partial(self.attributes.pop, function.__name__))
+
+    def model(self) -> nn.Module:
+        # In `convert(...).save_pretrained(...)` the model has gone by the time of the call.
+        if (model := self.reference()) is None:
+            model = object.__new__(self.kind)
+            object.__setattr__(model, "__dict__", self.attributes)
+        return model
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(self.model(), *args, **kwargs)

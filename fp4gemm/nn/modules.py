@@ -65,8 +65,8 @@ class MXFP4Linear(PackedModule, torch.nn.Linear):
         w = self.held("weight")
         return LayerWeight(w.data, w.scales, w.shape, w.layout, True, w.rotation, self.weight_dtype)
 
-    @weight.setter
-    def weight(self, weight: MXFP4Tensor) -> None:  # type: ignore[override]
+    @weight.setter  # type: ignore[override]
+    def weight(self, weight: MXFP4Tensor) -> None:
         if weight_signature_of("weight", weight)[0] != self.weight.shape:
             raise ValueError(f"weight has shape {list(weight.shape)}; it must be {list(self.weight.shape)}")
         self.hold("weight", weight)

@@ -7,7 +7,7 @@ from torch import nn
 
 import fp4gemm
 from fp4gemm.nn import MXFP4Experts, MXFP4Linear, convert
-from tests.nn.layers import half, relative
+from tests.nn.layers import half, inputs_for, relative
 from tests.nn.tiny_models import TOKENS, convert_with_twin, logits, rounded, tiny, typical_error
 
 MOE_FAMILIES = ["gpt_oss", "deepseek_v3", "qwen3_moe"]
@@ -26,6 +26,25 @@ def test_models_match_their_dequantised_twins(family):
     assert isinstance(model.model.layers[1].mlp.experts, MXFP4Experts)
     assert typical_error(logits(model), logits(twin)) < 0.03 < 0.15 < typical_error(original, logits(twin))
     assert model.generate(TOKENS, min_new_tokens=3, max_new_tokens=3).shape == (2, 19)
+
+
+@pytest.mark.filterwarnings("ignore:fp4gemm.nn.convert")
+@pytest.mark.parametrize(
+    "family, activation, weigh_input",
+    [
+        ("gemma4_text", fp4gemm.GeGLU(), False),
+        ("nemotron_h", fp4gemm.ReLU2(), False),
+        ("llama4_text", fp4gemm.SwiGLU(), True),
+    ],
+)
+def test_other_experts_match_their_twins_and_compile_whole(family, activation, weigh_input):
+    model, twin = convert_with_twin(tiny(family, initializer_range=0.08), exclude="lm_head")
+    experts = [each for each in model.modules() if isinstance(each, MXFP4Experts)][-1]
+    assert (experts.activation, experts.weigh_input) == (activation, weigh_input)
+    assert typical_error(logits(model), logits(twin)) < 0.03
+    inputs = inputs_for(experts)
+    assert torch.equal(torch.compile(experts, fullgraph=True, backend="eager")(*inputs), experts(*inputs))
+    fp4gemm.nn.warm_up(model, max_tokens=2)
 
 
 @pytest.mark.parametrize("family", MOE_FAMILIES)

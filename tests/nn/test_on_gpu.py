@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import parallelize_module
 
@@ -109,3 +110,35 @@ def test_parallel_styles_run_over_nccl(tmp_path):
             assert relative(parallelize_module(layer, mesh, style)(*inputs), whole) < 2**-8
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.filterwarnings("ignore:fp4gemm.nn.convert")
+@pytest.mark.parametrize("family", ["gemma4_text", "nemotron_h", "llama4_text"])
+def test_other_experts_match_their_twins(family):
+    model, twin = convert_with_twin(tiny(family, initializer_range=0.08), exclude="lm_head")
+    assert typical_error(logits(model.cuda()).cpu(), logits(twin)) < 0.03
+
+
+@pytest.mark.parametrize("where, home", [("device", "cuda"), ("work_device", "cpu")])
+def test_a_model_on_the_cpu_is_calibrated_on_the_gpu(where, home):
+    original, (*batches, unseen) = tiny("qwen3_moe", initializer_range=0.05), torch.randint(3, 15, (5, 8, 32))
+    nearest = fp4gemm.nn.convert(copy.deepcopy(original), rotation=32, **{where: "cuda"})
+    model = fp4gemm.nn.convert(copy.deepcopy(original), rotation=32, calibration=batches, **{where: "cuda"})
+    assert {each.device.type for m in (model, nearest) for each in (*m.parameters(), *m.buffers())} == {home}
+    errors = [
+        typical_error(logits(each, unseen).cpu(), logits(original, unseen)) for each in (model, nearest)
+    ]
+    assert errors[0] < 0.7 * errors[1]
+
+
+@pytest.mark.parametrize("device_map", ["auto", {"model": 0, "lm_head": "cpu"}])
+def test_a_device_map_places_a_model_as_it_is_quantised_or_opened(device_map, tmp_path):
+    original, auto = tiny("qwen3_moe"), transformers.AutoModelForCausalLM
+    original.save_pretrained(tmp_path / "floats")
+    expected = logits(fp4gemm.nn.convert(original, exclude="lm_head", device="cuda"))
+    config = fp4gemm.nn.Fp4GemmConfig()
+    model = auto.from_pretrained(tmp_path / "floats", quantization_config=config, device_map=device_map)
+    model.save_pretrained(tmp_path / "mxfp4")
+    for each in model, fp4gemm.nn.load(tmp_path / "mxfp4", device_map=device_map):
+        assert each.model.layers[0].mlp.experts.down.device.type == "cuda"
+        assert torch.equal(logits(each).cuda(), expected)

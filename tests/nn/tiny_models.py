@@ -30,6 +30,24 @@ FAMILIES = {
         "intermediate_size_mlp": 96,
         "head_dim": 16,
     },
+    "gemma4_text": {
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+        "head_dim": 16,
+        "global_head_dim": 16,
+        "vocab_size_per_layer_input": 128,
+        "hidden_size_per_layer_input": 32,
+    },
+    "nemotron_h": {
+        "layers_block_type": ["attention", "moe"],
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 32,
+        "head_dim": 16,
+    },
     "deepseek_v3": {
         "n_routed_experts": 4,
         "num_experts_per_tok": 2,
@@ -82,8 +100,8 @@ def convert_with_twin(model, precision="a16w4", **options):
             if precision == "a4w4":
                 module.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0]))
         else:
-            for bank in module.gate_up_proj, module.down_proj:
-                bank = bank.mT if twin.config.model_type == "gpt_oss" else bank
+            for bank in (each for each in module.parameters() if each.dim() == 3):
+                bank = bank.mT if twin.config.model_type in ("gpt_oss", "llama4_text") else bank
                 bank.copy_(rounded(bank))
     return model, twin
 
