@@ -54,6 +54,7 @@ gfx950:
 
 sm_90:
   # Written by `fp4gemm tune contest llm moe --precision a4w4 --precision a16w4 --min-gain 0.5`.
+  # The a8w4 rows have the configs that won in a4w4, whose kernels differ only in the format of the tokens.
   linear:
     - {m: 16, n: 2112, k: 7168, route: split_k, source: measured, us: 10.56, machine: h100,
        config: {block_m: 16, block_n: 192, splits: 8, groups_k: 1, resident: 1, steps: 1, ahead: true, pace: 1600, fp8: true,
@@ -116,6 +117,37 @@ sm_90:
     - {m: 4096, n: 8192, k: 8192, precision: a16w4, route: two_pass, source: measured, us: 725.73, machine: h100,
        config: {block_m: 256, block_n: 128, splits: 1, groups_k: 1, resident: 1, steps: 1, ahead: false, pace: 0, fp8: true,
                 evict: false, batch: 1, staging_threads: 256, share_sm: false, stages: 3}}
+    - {m: 16, n: 2112, k: 7168, precision: a8w4, route: split_k, source: estimated,
+       config: {block_m: 16, block_n: 192, splits: 8, groups_k: 1, resident: 1, steps: 1, ahead: true, pace: 1600, fp8: true,
+                evict: true, stages: 6}}
+    - {m: 16, n: 28672, k: 8192, precision: a8w4, route: two_pass, source: estimated,
+       config: {block_m: 16, block_n: 128, splits: 1, groups_k: 1, resident: 1, steps: 2, ahead: true, pace: 1300, fp8: true,
+                evict: true, batch: 1, staging_threads: 1024, share_sm: false, stages: 5}}
+    - {m: 64, n: 28672, k: 8192, precision: a8w4, route: two_pass, source: estimated,
+       config: {block_m: 64, block_n: 128, splits: 1, groups_k: 1, resident: 1, steps: 2, ahead: false, pace: 1500, fp8: true,
+                evict: true, batch: 2, staging_threads: 512, share_sm: false, stages: 5}}
+    - {m: 4, n: 2880, k: 512, precision: a8w4, route: direct, source: estimated,
+       config: {block_m: 8, block_n: 32, warps_k: 4, steps: 1, evict: true}}
+    - {m: 32, n: 2880, k: 512, precision: a8w4, route: split_k, source: estimated,
+       config: {block_m: 16, block_n: 64, splits: 1, groups_k: 2, resident: 1, steps: 2, ahead: false, pace: 0, fp8: true,
+                evict: true, stages: 1}}
+    - {m: 256, n: 3072, k: 1536, precision: a8w4, route: two_pass, source: estimated,
+       config: {block_m: 128, block_n: 64, splits: 1, groups_k: 1, resident: 1, steps: 2, ahead: true, pace: 1500, fp8: true,
+                evict: true, batch: 1, staging_threads: 512, share_sm: true, stages: 5}}
+    - {m: 32, n: 4096, k: 512, precision: a8w4, route: direct, source: estimated,
+       config: {block_m: 16, block_n: 64, warps_k: 4, steps: 1, evict: true}}
+    - {m: 1, n: 7168, k: 16384, precision: a8w4, route: split_k, source: estimated,
+       config: {block_m: 1, block_n: 64, splits: 2, groups_k: 2, resident: 2, steps: 1, ahead: true, pace: 0, fp8: true,
+                evict: true, stages: 5}}
+    - {m: 64, n: 7168, k: 2048, precision: a8w4, route: two_pass, source: estimated,
+       config: {block_m: 64, block_n: 64, splits: 1, groups_k: 1, resident: 1, steps: 2, ahead: false, pace: 1500, fp8: true,
+                evict: true, batch: 1, staging_threads: 512, share_sm: false, stages: 9}}
+    - {m: 256, n: 8192, k: 8192, precision: a8w4, route: two_pass, source: estimated,
+       config: {block_m: 128, block_n: 128, splits: 1, groups_k: 1, resident: 1, steps: 4, ahead: false, pace: 1500, fp8: true,
+                evict: true, batch: 1, staging_threads: 512, share_sm: true, stages: 2}}
+    - {m: 4096, n: 8192, k: 8192, precision: a8w4, route: two_pass, source: estimated,
+       config: {block_m: 256, block_n: 128, splits: 1, groups_k: 1, resident: 1, steps: 2, ahead: false, pace: 0, fp8: true,
+                evict: true, batch: 1, staging_threads: 512, share_sm: false, stages: 2}}
   moe:
     - {m: 512, n: 2048, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 471.44, machine: h100,
        config: {block_m: 144, fp8: true, sort_threads: 512, up_block_n: 128, up_groups_k: 1, up_steps: 2, up_resident: 1,
@@ -180,3 +212,31 @@ sm_90:
        config: {block_m: 144, fp8: true, sort_threads: 512, up_block_n: 128, up_groups_k: 1, up_steps: 2, up_resident: 1,
                 up_evict: true, down_block_n: 128, down_teams: 1, down_steps: 1, down_resident: 1, down_evict: true,
                 down_turns: 2}}
+    - {m: 512, n: 2048, k: 7168, experts: 33, top_k: 9, precision: a8w4, route: two_stage, source: estimated,
+       config: {block_m: 144, fp8: true, sort_threads: 512, up_block_n: 128, up_groups_k: 1, up_steps: 2, up_resident: 1,
+                up_evict: true, down_block_n: 128, down_teams: 1, down_steps: 2, down_resident: 1, down_evict: true,
+                down_turns: 2}}
+    - {m: 16, n: 256, k: 7168, experts: 257, top_k: 9, precision: a8w4, route: two_stage, source: estimated,
+       config: {block_m: 16, fp8: true, sort_threads: 512, up_block_n: 64, up_groups_k: 4, up_steps: 2, up_resident: 1,
+                up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 3, down_resident: 1, down_evict: true,
+                down_turns: 1}}
+    - {m: 128, n: 256, k: 7168, experts: 257, top_k: 9, precision: a8w4, route: two_stage, source: estimated,
+       config: {block_m: 48, fp8: true, sort_threads: 256, up_block_n: 128, up_groups_k: 1, up_steps: 2, up_resident: 1,
+                up_evict: false, down_block_n: 64, down_teams: 3, down_steps: 2, down_resident: 1, down_evict: true,
+                down_turns: 1}}
+    - {m: 512, n: 256, k: 7168, experts: 257, top_k: 9, precision: a8w4, route: two_stage, source: estimated,
+       config: {block_m: 64, fp8: true, sort_threads: 1024, up_block_n: 192, up_groups_k: 1, up_steps: 2, up_resident: 1,
+                up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 2, down_resident: 1, down_evict: true,
+                down_turns: 1}}
+    - {m: 16, n: 512, k: 7168, experts: 33, top_k: 9, precision: a8w4, route: two_stage, source: estimated,
+       config: {block_m: 16, fp8: true, sort_threads: 512, up_block_n: 64, up_groups_k: 2, up_steps: 2, up_resident: 1,
+                up_evict: true, down_block_n: 64, down_teams: 2, down_steps: 2, down_resident: 1, down_evict: true,
+                down_turns: 1}}
+    - {m: 128, n: 512, k: 7168, experts: 33, top_k: 9, precision: a8w4, route: two_stage, source: estimated,
+       config: {block_m: 48, fp8: true, sort_threads: 256, up_block_n: 64, up_groups_k: 2, up_steps: 2, up_resident: 1,
+                up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 1, down_resident: 1, down_evict: true,
+                down_turns: 1}}
+    - {m: 512, n: 512, k: 7168, experts: 33, top_k: 9, precision: a8w4, route: two_stage, source: estimated,
+       config: {block_m: 144, fp8: true, sort_threads: 512, up_block_n: 128, up_groups_k: 1, up_steps: 2, up_resident: 1,
+                up_evict: true, down_block_n: 64, down_teams: 2, down_steps: 1, down_resident: 1, down_evict: true,
+                down_turns: 1}}
