@@ -26,7 +26,6 @@ using u64 = unsigned long long;
 constexpr u32 kSignBit = 0x80000000;
 constexpr u32 kInfinityBits = 0x7F800000;
 constexpr u32 kNanScale = 255;
-constexpr float kRotationFactor = 0.17677669529663688f;  // one over the square root of 32
 // Half of fp16's last place, in fp32's bits. Setting it pushes a tie outwards and carries no other value
 // over a midpoint.
 constexpr u32 kTieBreaker = TIES_AWAY ? 0x1000 : 0;
@@ -44,10 +43,12 @@ __device__ inline u32 bits_of(float value) { return __builtin_bit_cast(u32, valu
 __device__ inline float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
 __device__ inline float widen_fp16(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 
+#if ROTATES
 __device__ inline u16 narrow_fp16(float value) {
   asm("" : "+v"(value));  // or the product before it may join the conversion, and be rounded only once
   return __builtin_bit_cast(u16, static_cast<_Float16>(value));
 }
+#endif
 
 // The value in lane (this lane ^ kMask), for a mask of 1 or 2.
 template <int kMask>
@@ -88,6 +89,8 @@ __device__ inline float widen(u16 bits) {
   return INPUT_IS_FP16 ? widen_fp16(bits) : float_of(u32(bits) << 16);
 }
 
+#if ROTATES
+
 // To nearest even in x's own type. A NaN may become Inf, which makes the same scale.
 __device__ inline float round_to_input(float value) {
   const u32 bits = bits_of(value);
@@ -97,6 +100,7 @@ __device__ inline float round_to_input(float value) {
 
 // Butterflies 1, 2 and 4 apart lie within a lane. Those 8 and 16 apart cross the quad.
 __device__ inline void rotate(float (&values)[8]) {
+  constexpr float kRotationFactor = 0.17677669529663688f;  // one over the square root of 32
 #pragma unroll
   for (int step = 0; step < 24; ++step) {
     const int apart = 1 << step / 8, i = step % 8;
@@ -112,6 +116,8 @@ __device__ inline void rotate(float (&values)[8]) {
     value = round_to_input(value * kRotationFactor);
   }
 }
+
+#endif
 
 // Eight scaled values -> their e2m1 codes, the first in the lowest nibble. Nearest even, saturating at 6.
 #ifdef __gfx950__
@@ -163,7 +169,9 @@ extern "C" __global__ void fp4gemm_quantize(const EightValues* __restrict__ x, u
   float values[8];
 #pragma unroll
   for (int i = 0; i < 8; ++i) values[i] = widen(loaded.pairs[i / 2] >> i % 2 * 16);
-  if (ROTATES) rotate(values);
+#if ROTATES
+  rotate(values);
+#endif
 
   // Magnitudes order as their bits do, and there Inf and NaN come last.
   u32 largest = 0;

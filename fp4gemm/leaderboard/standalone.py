@@ -33,7 +33,7 @@ _TILE_BOUNDS = {
     "block_n": (32, 64),
     "block_k": (128, 128),
     "warps": (4, 4),
-    "stages": (1, 2),
+    "num_stages": (1, 2),
 }
 _AMD_ONLY_OPTIONS = ("waves_per_eu", "non_temporal")
 

@@ -1,6 +1,7 @@
 """Operands for a problem, and ways to run or only compile it."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -16,7 +17,7 @@ from fp4gemm.format.rotation import rotate_blocks
 from fp4gemm.precision import PRECISIONS
 from fp4gemm.problem import LinearOperands, MoeOperands
 from fp4gemm.sim.standins.triton_driver import SimulatedDriver
-from tests.support import exact_values
+from tests.support import exact_values, excess_error
 
 TARGETS = {"gfx950": GPUTarget("hip", "gfx950", 64), "sm_90": GPUTarget("cuda", 90, 32)}
 CONTEST_SHAPES = [
@@ -43,6 +44,17 @@ def exact_product(x, w, precision="a4w4"):
         PRECISIONS[precision].round_activations(rotate_blocks(x, w.rotation), fp4gemm.Rounding()).double()
         @ exact_values(*w.to_packed()).T
     )
+
+
+def check_in_simulator(problem, choice):
+    x, w = (
+        torch.randn(problem.m, problem.k).to(problem.dtype),
+        random_weight(problem.n, problem.k, layout=problem.layout),
+    )
+    w = replace(w, rotation=problem.rotation)
+    with fp4gemm.sim.gfx950():
+        y = fp4gemm.linear(x, w, precision=problem.precision, route=choice)
+    assert excess_error(y, exact_product(x, w, problem.precision)) < 1e-6, (problem, choice)
 
 
 def moe_operands(ids, experts, inter, hidden):
@@ -79,7 +91,7 @@ def launch_on_blanks(problem, choice):
     experts, slots = problem.experts, (m, problem.top_k)
     operands = MoeOperands(
         blank(m, k),
-        weight(experts, 2 * n, k),
+        weight(experts, problem.activation.projections * n, k),
         weight(experts, k, n),
         blank(*slots, dtype=problem.topk_weights),
         blank(*slots, dtype=problem.topk_ids),

@@ -1,4 +1,4 @@
-"""The tables in docs/gfx950.md: `python -m tests.gfx950.counts`. test_counts.py asserts their bounds."""
+"""Ways to count what the kernels execute and read."""
 
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -7,10 +7,8 @@ from unittest import mock
 import torch
 
 import fp4gemm
-from fp4gemm import LinearProblem
 from fp4gemm.backends.gfx950.kernels.specs import Tiling
-from fp4gemm.leaderboard.boards import MOE_BOARD
-from tests.gfx950.calls import CONTEST_SHAPES, moe_operands, random_weight
+from tests.gfx950.calls import CONTEST_SHAPES
 
 FUSED_SHAPES = CONTEST_SHAPES[:5]
 
@@ -62,37 +60,3 @@ def moe_traffic(operands, choice):
 
 def expert_bytes(inter, hidden):
     return 3 * inter * hidden * 17 // 32
-
-
-def print_linear_table():
-    print("| M, N, K | Route | VALU | With software quantiser | Ratio | Weight reads | M tiles |")
-    for m, n, k in FUSED_SHAPES:
-        x, w = torch.randn(m, k).bfloat16(), random_weight(n, k)
-        choice, (_, run) = (
-            fp4gemm.resolve(LinearProblem(m, n, k, layout="aiter"), "gfx950"),
-            simulate_linear(x, w),
-        )
-        with software_quantiser():
-            software = simulate_linear(x, w)[1].instructions.valu
-        ours, reads = run.instructions.valu, run.bytes_read(w.data) / w.data.nbytes
-        counts = f"{ours:,} | {software:,} | {ours / software:.2f} | {reads:.2f}"
-        print(f"| {m}, {n}, {k} | `{choice.route}` | {counts} | {-(-m // choice.config['block_m'])} |")
-
-
-def print_moe_table():
-    print("| Tokens, E, I | Active experts | Token tiles | Weights loaded, in experts ", end="")
-    print("| Loaded MB: weights | other | Distinct MB: weights | other |")
-    for problem in MOE_BOARD.benchmarks:
-        torch.manual_seed(0)
-        tokens, experts, inter, hidden = problem.m, problem.experts, problem.n, problem.k
-        ids, choice = benchmark_routing(tokens, experts), fp4gemm.resolve(problem, "gfx950")
-        _, tiles, loaded, distinct = moe_traffic(moe_operands(ids, experts, inter, hidden), choice)
-        counts = f"{len(ids.unique())} | {tiles} | {loaded.weights / expert_bytes(inter, hidden):.2f}"
-        megabytes = " | ".join(f"{count / 1e6:.0f}" for count in (*loaded, *distinct))
-        print(f"| {tokens}, {experts}, {inter} | {counts} | {megabytes} |", flush=True)
-
-
-if __name__ == "__main__":
-    print_linear_table()
-    print()
-    print_moe_table()

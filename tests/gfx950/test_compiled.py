@@ -100,7 +100,7 @@ def test_the_rules_heaviest_tiles_fit_and_use_the_fp4_instructions(problem):
 @pytest.mark.parametrize("layout", ["aiter", "plain"])
 def test_the_fused_k_loop_has_at_most_110_valu_instructions(layout):
     problem = LinearProblem(16, 4096, 4096, layout=layout)
-    tile = Choice("direct", {"block_m": 16, "block_n": 64, "block_k": 256, "num_warps": 4})
+    tile = Choice("direct", {"block_m": 16, "block_n": 64, "block_k": 256, "num_warps": 4, "lds_stages": 0})
     loop = compiled_launches(problem, fp4gemm.resolve(problem, "gfx950", route=tile))[0].resources.k_loop
     assert loop.starting_with(TO_FP4) == 16 * 256 // 2 // (4 * 64)  # one step, and no value converted twice
     assert loop.valu <= 110

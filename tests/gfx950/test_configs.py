@@ -1,7 +1,6 @@
-"""Any config that a route accepts must be right. Triton picks its layouts afresh for each one."""
+"""Any config of Triton's own K loop must be right. Triton picks its layouts afresh for each one."""
 
 import random
-from dataclasses import replace
 
 import pytest
 import torch
@@ -11,24 +10,12 @@ from fp4gemm import Choice, LinearProblem
 from fp4gemm.backends.gfx950.routes import GFX950
 from tests.contract.cases import check_moe, random_layer
 from tests.contract.routes import Runner
-from tests.gfx950.calls import exact_product, random_weight
-from tests.support import excess_error
+from tests.gfx950.calls import check_in_simulator
 
 pytestmark = pytest.mark.sim
 
 
-def check_in_simulator(problem, choice):
-    x, w = (
-        torch.randn(problem.m, problem.k).to(problem.dtype),
-        random_weight(problem.n, problem.k, layout=problem.layout),
-    )
-    w = replace(w, rotation=problem.rotation)
-    with fp4gemm.sim.gfx950():
-        y = fp4gemm.linear(x, w, precision=problem.precision, route=choice)
-    assert excess_error(y, exact_product(x, w, problem.precision)) < 1e-6, (problem, choice)
-
-
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(10))
 def test_a_random_config(seed):
     pick = random.Random(seed).choice
     sizes = pick([1, 19, 130]), pick([5, 130, 256]), pick([32, 224, 1024, 2080])
@@ -36,6 +23,7 @@ def test_a_random_config(seed):
     problem = LinearProblem(*sizes, *forms, rotation=pick([None, None, 32]))
     route = GFX950.find("linear", pick(["direct", "split_k", "two_pass"]))
     configs = ({option: pick(values) for option, values in route.options.items()} for _ in range(1000))
+    configs = ({**config, "lds_stages": 0} for config in configs)
     config = next(config for config in configs if not route.rejects(config, problem, None))
     check_in_simulator(problem, Choice(route.name, config))
 

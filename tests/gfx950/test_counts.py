@@ -8,6 +8,7 @@ import torch
 
 import fp4gemm
 from fp4gemm import Choice, LinearProblem, MoeProblem
+from tests.contract.cases import Layer, assert_accurate, exact_moe
 from tests.gfx950.calls import CONTEST_SHAPES, exact_product, launch_on_blanks, moe_operands, random_weight
 from tests.gfx950.counts import (
     FUSED_SHAPES,
@@ -71,16 +72,17 @@ def test_weights_load_16_bytes_a_lane_once_for_each_row_tile(route, layout, prec
 def test_moe_reads_an_active_expert_once_for_each_token_tile_and_little_else():
     """A benchmark row with its true I, its 16 tokens sent to few of the experts, and H cut."""
     choice = fp4gemm.resolve(MoeProblem(16, 256, 7168, 257, 9, layout="aiter"), "gfx950")
+    choice = replace(choice, config={**choice.config, "fp32_partials": True})
     operands = moe_operands(benchmark_routing(16, 65) * 2, 129, 256, 1024)
     y, tiles, loaded, distinct = moe_traffic(operands, choice)
     assert torch.allclose(y, fp4gemm.moe(*operands), rtol=2**-7, atol=1e-6)
     assert tiles == len(operands[-1].unique()) < 65
     assert loaded.weights == distinct.weights == tiles * expert_bytes(256, 1024)
-    assert loaded.other < loaded.weights / 10
+    assert distinct.other < distinct.weights / 10
 
 
 @pytest.mark.slow
-def test_busy_experts_read_only_weights_activations_and_the_fp32_rows():
+def test_busy_experts_read_only_weights_activations_and_16_bit_rows():
     """A benchmark row with its true I and its load on each expert, and the rest cut."""
     tokens, experts, top_k, inter, hidden = 256, 5, 3, 512, 1024
     choice = fp4gemm.resolve(MoeProblem(512, inter, 7168, 33, 9, layout="aiter"), "gfx950")
@@ -88,24 +90,23 @@ def test_busy_experts_read_only_weights_activations_and_the_fp32_rows():
     x, gate_up, down, _, ids = operands
     with fp4gemm.sim.gfx950() as run:
         y = fp4gemm.moe(*operands, route=choice)
-    assert torch.allclose(y, fp4gemm.moe(*operands), rtol=2**-7, atol=1e-6)
+    assert_accurate(y, exact_moe(Layer(*operands)))
 
     slots, tiles, config = ids.numel(), token_tiles(ids, choice), choice.config
     assert tiles > experts
     weights = tiles * (gate_up.data[0].nbytes + down.data[0].nbytes)
-    # A slot's codes are loaded again for each tile of weights.
-    codes = slots * inter * hidden * (2 / config["block_n"] + 1 / config["down_block_n"]) / 2
-    rows = slots * hidden * 4
-    assert run.load_widths()[16] == weights + x.nbytes + codes + rows
+    assert run.bytes_read(gate_up.data) + run.bytes_read(down.data) == weights
+    assert run.launches[2].bytes_written() == slots * (2 * hidden + 4 * hidden // config["down_block_n"])
 
     banks = sum(part.nbytes for bank in (gate_up, down) for part in (bank.data, bank.scales))
-    quantised = (x.numel() + slots * inter) * 17 // 32
+    quantised, rows = (x.numel() + slots * inter) * 17 // 32, run.launches[2].bytes_written()
     index_bytes = run.distinct_bytes_read() - (banks + x.nbytes + quantised + rows)
     assert 0 < index_bytes < 5 * 4 * slots  # four arrays with an entry for each slot, and the tiles
 
 
 LIGHT_AND_BUSY = Choice(
-    "two_stage", {"block_m": 16, "busy_block_m": 128, "block_n": 128, "down_block_n": 128}
+    "two_stage",
+    {"block_m": 16, "busy_block_m": 128, "block_n": 128, "down_block_n": 128, "fp32_partials": True},
 )
 
 
@@ -128,7 +129,8 @@ def test_a_shared_expert_takes_dense_tiles_beside_light_experts():
     for bank in operands[1:3]:
         assert run.load_widths(bank.data) == {16: (2 + light) * bank.data[0].nbytes}
     # The intermediate reaches memory as MXFP4 alone.
-    assert run.launches[1].bytes_written() == ids.numel() * inter * 17 // 32
+    tiles = run.launches[1].resources.workgroups // (2 * inter // 128)
+    assert run.launches[1].bytes_written() == ids.numel() * inter * 17 // 32 + 8 * tiles
 
 
 @pytest.mark.slow
@@ -156,5 +158,5 @@ def test_moe_scratch_grows_no_faster_than_the_slots():
             launch_on_blanks(replace(problem, m=tokens), choice)
         return sum(sizes)
 
-    assert 512 * 9 * 7168 * 4 < scratch_bytes(512) < 1.03 * 512 * 9 * 7168 * 4
+    assert 512 * 9 * 7168 * 2 < scratch_bytes(512) < 1.06 * 512 * 9 * 7168 * 2
     assert scratch_bytes(5120) <= 10 * scratch_bytes(512)

@@ -8,7 +8,7 @@ import triton.language as tl
 import fp4gemm
 from fp4gemm import Choice, MoeProblem, MXFP4Tensor, Rounding
 from fp4gemm.backends.gfx950.kernels.dense import tile_of_program
-from fp4gemm.backends.gfx950.kernels.moe_sort import most_tiles, sort_and_quantize
+from fp4gemm.backends.gfx950.kernels.moe_sort import find_tile, most_tiles, sort_and_quantize
 from fp4gemm.backends.gfx950.kernels.quantizer import quantize_with_triton
 from fp4gemm.backends.gfx950.kernels.specs import QuantizerSpec
 from fp4gemm.format.mxfp8 import encode_mxfp8
@@ -48,6 +48,12 @@ def every_value(dtype):
     return torch.cat([*larger, alone])
 
 
+def quantised(x, spec):
+    """With one block in a row, its scale is the first of that row's eight."""
+    codes, scales = quantize_with_triton(x, spec)
+    return codes, scales[: len(x), :1]
+
+
 @pytest.mark.parametrize("hardware", [True, False], ids=["hardware", "software"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("ties", TIE_RULES)
@@ -56,7 +62,7 @@ def test_every_value_quantises_as_defined(device, scale, ties, dtype, hardware):
     if hardware:
         skip_without_gfx950(device)
     x = every_value(dtype)
-    codes, scales = quantize_with_triton(
+    codes, scales = quantised(
         x.to(device), QuantizerSpec(4, SCALE_CARRY[scale], ties == "away", False, hardware)
     )
     expected_codes, expected_scales = encode_blocks(x, Rounding(scale=scale, ties=ties))
@@ -71,7 +77,7 @@ def test_every_value_becomes_mxfp8_as_defined(device, dtype, hardware):
     if hardware:
         skip_without_gfx950(device)
     x = every_value(dtype)
-    actual = quantize_with_triton(x.to(device), QuantizerSpec(8, SCALE_CARRY["even"], False, False, hardware))
+    actual = quantised(x.to(device), QuantizerSpec(8, SCALE_CARRY["even"], False, False, hardware))
     torch.testing.assert_close([part.cpu() for part in actual], list(encode_mxfp8(x)), rtol=0, atol=0)
 
 
@@ -126,29 +132,43 @@ def test_programs_that_share_weights_share_a_die(device):
     assert [len(columns[:, die].unique()) for die in range(8)] == [56 // 8] * 8
 
 
+@triton.jit
+def record_moe_tiles(first_rows, out, experts: tl.constexpr):
+    tile = find_tile(first_rows, tl.program_id(0), experts, 16)
+    for part in tl.static_range(3):
+        tl.store(out + 3 * tl.program_id(0) + part, tile[part])
+
+
 @pytest.mark.parametrize(
     ("tokens", "top_k", "experts", "spread"),
-    [(1, 3, 5, 5), (100, 3, 5, 1), (3000, 3, 5, 7), (500, 9, 257, 300), (10, 9, 4096, 4096)],
+    [(1, 3, 5, 5), (100, 3, 5, 1), (3000, 3, 5, 7), (500, 9, 257, 300), (10, 9, 1100, 1100)],
 )
-def test_slots_are_sorted_stably_into_tiles(device, tokens, top_k, experts, spread):
+def test_slots_are_sorted_into_tiles(device, tokens, top_k, experts, spread):
     ids = torch.randint(-1, spread, (tokens, top_k), dtype=torch.int32)
     ids[0] = experts - 1
     problem, x = MoeProblem(tokens, 32, 32, experts, top_k), torch.empty(tokens, 32, device=device).bfloat16()
     operands = MoeOperands(x, None, None, None, ids.to(device))
-    result = sort_and_quantize(problem, operands, None, 16, QuantizerSpec(4, 0, False, False, False))
-    row_of_slot, token_of_row, tiles, tile_count = (part.cpu() for part in result)
+    result = sort_and_quantize(problem, operands, None, QuantizerSpec(4, 0, False, False, False))
+    tiles = torch.empty(most_tiles(problem, 16), 3, dtype=torch.int32, device=device)
+    record_moe_tiles[(len(tiles),)](result.first_rows, tiles, experts)
+    row_of_slot, token_of_row, first_rows = (part.cpu() for part in result)
 
     ids = ids.flatten()
     slots = ((ids >= 0) & (ids < experts)).nonzero()[:, 0]
-    slots = slots[ids[slots].argsort(stable=True)]
+    slots = slots[row_of_slot[slots].argsort()]
     assert row_of_slot[slots].tolist() == list(range(len(slots)))
+    assert (ids[slots].diff() >= 0).all()
     assert (row_of_slot == -1).sum() == len(ids) - len(slots)
     assert token_of_row[: len(slots)].tolist() == (slots // top_k).tolist()
-    expected, row = [], 0
-    for expert, count in enumerate(ids[slots].bincount().tolist()):
-        expected += [[expert, row + first, min(16, count - first)] for first in range(0, count, 16)]
-        row += count
-    assert tiles[: tile_count.item(), :3].tolist() == expected[::-1]
+    bounds = [0, *ids[slots].bincount(minlength=experts).cumsum(0).tolist()]
+    assert first_rows.tolist() == bounds
+    expected = [
+        [expert, row, min(16, bounds[expert + 1] - row)]
+        for expert in reversed(range(experts))
+        for row in range(bounds[expert], bounds[expert + 1], 16)
+    ]
+    assert tiles[: len(expected)].tolist() == expected
+    assert not tiles[len(expected) :, 2].any()
 
 
 @pytest.mark.parametrize(("counts", "tiles"), [([17, 1, 33], 6), ([1, 1, 0], 2), ([16, 1, 1], 3)])

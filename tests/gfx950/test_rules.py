@@ -18,6 +18,7 @@ LAYERS = [
     *(LinearProblem(1, n, k) for n, k in [(1, 32), (576, 7168), (5760, 2880), (28672, 8192)]),
     *(MoeProblem(1, *sizes) for sizes in [(32, 32, 1, 1), (2880, 2880, 128, 4), (2048, 7168, 257, 9)]),
 ]
+PREPARED = LinearProblem(1, 5760, 2880, layout="aiter")
 
 
 def by_rule(problem, target=GFX950):
@@ -59,10 +60,13 @@ def test_powers_of_two_warm_every_m(layer):
 def test_every_route_completes_to_a_config_that_it_accepts(layer):
     routes = [route for route in routes_for(layer.op, "gfx950") if not route.needs]
     forms = itertools.product(
-        (1, 17, 64, 128, 700, 8192), ("a4w4", "a8w4", "a16w4"), (torch.bfloat16, torch.float16)
+        (1, 17, 64, 128, 700, 8192),
+        ("a4w4", "a8w4", "a16w4"),
+        (torch.bfloat16, torch.float16),
+        ("plain", "aiter"),
     )
-    for route, (m, precision, dtype) in itertools.product(routes, forms):
-        problem = replace(layer, m=m, precision=precision, dtype=dtype)
+    for route, (m, precision, dtype, layout) in itertools.product(routes, forms):
+        problem = replace(layer, m=m, precision=precision, dtype=dtype, layout=layout)
         config = route.configure({}, problem, GFX950)
         assert route.configure(config, problem, GFX950) == config
         for candidate in route.candidates(problem, GFX950):
@@ -96,7 +100,19 @@ def test_the_portable_form_takes_a_row_and_drops_what_is_amds(row):
             Choice("two_stage", {"block_n": 64, "num_warps": 8}),
             "miscompiles",
         ),
-        (LAYERS[2], Choice("two_pass", {"block_m": 16}), "groups of 32 rows"),
+        (LAYERS[2], Choice("two_pass", {"lds_stages": 2}), "only prepared weights"),
+        (PREPARED, Choice("direct", {"lds_stages": 2, "block_m": 8}), "too small for the ring"),
+        (
+            PREPARED,
+            Choice("direct", {"lds_stages": 2, "block_k": 128}),
+            "too small for the ring",
+        ),
+        (PREPARED, Choice("two_pass", {"lds_stages": 3, "block_m": 256, "block_n": 256}), "bytes of LDS"),
+        (
+            PREPARED,
+            Choice("two_pass", {"lds_stages": 2, "block_m": 256, "block_n": 256, "num_warps": 2}),
+            "would spill",
+        ),
         (LAYERS[5], Choice("two_stage", {"block_m": 64, "busy_block_m": 32}), "less than block_m"),
         (LAYERS[5], Choice("two_stage", {"busy_block_m": 256, "down_num_warps": 1}), "would spill"),
         (replace(LAYERS[2], layout="hopper"), Choice("direct", form="portable"), "layout is 'hopper'"),

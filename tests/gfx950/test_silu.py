@@ -7,7 +7,7 @@ import triton.language as tl
 
 import fp4gemm
 from fp4gemm import Choice, MoeProblem
-from fp4gemm.backends.gfx950.kernels.moe_gemms import SwiGLUSpec, _swiglu
+from fp4gemm.backends.gfx950.kernels.moe_activation import ActivationSpec, apply_gate
 from tests.gfx950.calls import launch_on_blanks, only_compiling
 
 pytestmark = [pytest.mark.sim, pytest.mark.newest_triton]
@@ -22,7 +22,7 @@ extern "C" __global__ void silu(const float* gate, const float* up, float* out) 
 @triton.jit
 def apply_swiglu(gate, up, out, activation: tl.constexpr):
     at = tl.program_id(0) * 256 + tl.arange(0, 256)
-    tl.store(out + at, _swiglu(tl.load(gate + at), tl.load(up + at), activation))
+    tl.store(out + at, apply_gate(tl.load(gate + at), tl.load(up + at), activation))
 
 
 def test_silu_has_the_bits_that_clang_gives():
@@ -35,7 +35,7 @@ def test_silu_has_the_bits_that_clang_gives():
     up, ours, clangs = torch.randn(3, len(gate))
     gate[0], up[0] = 0.431396484375, 4.764892578125
     with fp4gemm.sim.gfx950():
-        apply_swiglu[(len(gate) // 256,)](gate, up, ours, SwiGLUSpec(1.0, None, 0.0), enable_fp_fusion=fusion)
+        apply_swiglu[(len(gate) // 256,)](gate, up, ours, ActivationSpec("SwiGLU"), enable_fp_fusion=fusion)
         kernel = torch.cuda._compile_kernel(AS_CLANG_COMPILES_IT, "silu")
         kernel((len(gate) // 256, 1, 1), (256, 1, 1), [gate, up, clangs])
     assert torch.equal(ours, clangs)

@@ -113,7 +113,8 @@ def test_the_rows_come_first_and_then_the_kernels(built, key):
     statements = [n for n in ast.parse(text).body[1:] if not isinstance(n, ast.Import | ast.ImportFrom)]
     assert [names_defined(node) for node in statements[:2]] == [["ROWS"], ["DEFAULT_ROW"]]
     assert names_defined(statements[-1]) == ["custom_kernel"]
-    assert text[: text.index(".jit")].count("\n") < 150 and ".jit" not in text.partition("# Host code")[2]
+    assert text[: text.index(".jit")].count("\n") < 150
+    assert not re.search(r"@\w+\.jit", text.partition("# Host code")[2])
 
 
 @pytest.mark.parametrize("key", BOARDS)

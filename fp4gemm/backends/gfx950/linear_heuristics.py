@@ -1,6 +1,6 @@
 """`direct`, `split_k` and `two_pass`: what they take, and their tiles for shapes with no row.
 
-The rules count workgroups and registers. None of them has been timed on an MI355X.
+The rules were tuned by the simulator's clock. None of them has been timed on an MI355X.
 """
 
 import functools
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from fp4gemm.backends.gfx950.tiles import (
     TILE_OPTIONS,
     TRITON_SUPPORTS,
+    deepest_ring,
     leanest_block_k,
     row_weight,
     rows_bucket,
@@ -27,6 +28,20 @@ _LINEAR_TILES = {
     "packed": ((128, 256), (128, 128), (64, 128), (32, 128), (32, 64)),
     "unquantized": ((128, 256), (64, 128), (32, 128), (16, 128), (16, 64)),
 }
+# The ring's tiles for quantised activations, as (block_m, block_n, block_k, num_warps), largest first.
+_PACKED_RING_TILES = (
+    (256, 256, 256, 8),
+    (128, 256, 256, 8),
+    (128, 128, 512, 8),
+    (128, 128, 256, 4),
+    (64, 128, 512, 4),
+    (64, 64, 512, 4),
+    (32, 128, 512, 4),
+    (32, 64, 1024, 4),
+    (32, 32, 1024, 2),
+)
+# Where x is quantised in the loop, Triton's own pipeline is quicker over a K this short.
+_LONGEST_K_WITHOUT_RING = 1024
 
 
 def _activation_kind(route: str, problem: LinearProblem) -> str:
@@ -46,6 +61,38 @@ def _fitting_tiles(route: str, problem: LinearProblem) -> list[tuple[int, int]]:
 
 
 def _complete_linear(route: str, given: Config, problem: LinearProblem, target: Target) -> Config:
+    """The ring's best tile if that suits what is given, and otherwise one for Triton's own loop."""
+    plain = _complete_tile(route, {"lds_stages": 0, **given}, problem, target)
+    packed = _activation_kind(route, problem) == "packed"
+    short = not packed and problem.k <= _LONGEST_K_WITHOUT_RING * plain.get("splits", 1)
+    if given.get("lds_stages", not short):
+        for shape in _packed_shapes(problem, target) if packed else [_fused_shape(plain)]:
+            config = _complete_tile(route, {**shape, "lds_stages": 0, **given}, problem, target)
+            stages = deepest_ring(config, lambda each: _linear_rejects(route, each, problem, target))
+            if stages and given.get("lds_stages", stages) <= stages:
+                return {**config, "lds_stages": stages, **given}
+    return plain
+
+
+def _packed_shapes(problem: LinearProblem, target: Target) -> list[Config]:
+    """Best first, by the rows of x and w that the busiest compute unit loads."""
+
+    def rows_loaded(tile: tuple[int, ...]) -> int:
+        return ceil_div(tile_count(problem, *tile[:2]), target.compute_units) * (tile[0] + tile[1])
+
+    bits = precision_of(problem).activation_bits
+    return [
+        {"block_m": m, "block_n": n, "block_k": max(256, k * 4 // bits), "num_warps": warps}
+        for m, n, k, warps in sorted(_PACKED_RING_TILES, key=rows_loaded)
+    ]
+
+
+def _fused_shape(plain: Config) -> Config:
+    """In the ring each wave quantises for itself, so there is one for each 32 weight rows and no more."""
+    return {"block_k": 256, "num_warps": plain["block_n"] // 32}
+
+
+def _complete_tile(route: str, given: Config, problem: LinearProblem, target: Target) -> Config:
     """The largest tile that leaves at most a quarter of the compute units idle. `split_k` fills them by K."""
     tiles, kind = _fitting_tiles(route, problem), _activation_kind(route, problem)
     busy = (tile for tile in tiles if 4 * tile_count(problem, *tile) >= 3 * target.compute_units)
@@ -77,11 +124,8 @@ def _linear_limits(problem: LinearProblem, target: Target) -> str | None:
 
 
 def _linear_rejects(route: str, config: Config, problem: LinearProblem, target: Target) -> str | None:
-    kind = _activation_kind(route, problem)
-    if kind == "packed" and config["block_m"] < 32:
-        return f"block_m is {config['block_m']}; the quantiser shuffles scales in groups of 32 rows"
     tile = config["block_m"], config["block_n"], config["block_k"]
-    return tile_fault(tile, config, problem, packed=kind == "packed")
+    return tile_fault(tile, config, problem, packed=_activation_kind(route, problem) == "packed")
 
 
 def _linear_candidates(route: str, problem: LinearProblem, target: Target) -> Iterator[Config]:
@@ -95,17 +139,14 @@ def _linear_candidates(route: str, problem: LinearProblem, target: Target) -> It
                 if splits * 256 <= problem.k:
                     yield {"block_m": block_m, "block_n": block_n, "splits": splits}
         return
-    if _activation_kind(route, problem) == "fused":
-        tiles += [(16, 256), (16, 32), (8, 128)] if problem.m <= 256 else []
-    elif problem.m >= 1024:
-        tiles.append((256, 256))
-    for (block_m, block_n), block_k in itertools.product(tiles, (256, 512)):
-        tile = {"block_m": block_m, "block_n": block_n, "block_k": block_k}
-        yield from (
-            {**tile, "non_temporal": False},
-            {**tile, "non_temporal": True},
-            {**tile, "num_stages": 3},
-        )
+    if _activation_kind(route, problem) == "packed":
+        for shape in _packed_shapes(problem, target)[:5]:
+            yield from ({**shape, "lds_stages": stages} for stages in (2, 3))
+        return
+    tiles += [(16, 256), (16, 32), (8, 128)] if problem.m <= 256 else []
+    for (block_m, block_n), block_k, stages in itertools.product(tiles, (256, 512), (0, 3)):
+        yield {"block_m": block_m, "block_n": block_n, "block_k": block_k, "lds_stages": stages}
+    yield from ({"non_temporal": False}, {"non_temporal": True}, {"block_k": 1024}, {"num_stages": 3})
 
 
 def triton_linear_route(name: str, build: Callable[..., LinearLauncher], **more_options: range) -> Route:

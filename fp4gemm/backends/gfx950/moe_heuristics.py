@@ -1,15 +1,19 @@
-"""`two_stage`: what it takes, and its tiles for shapes with no row. The rule has not been timed on an MI355X.
+"""`two_stage`: what it takes, and its tiles for shapes with no row.
 
-`block_n`, `block_k` and `num_warps` belong to the gate/up GEMM; the down GEMM has its own.
+The rule was tuned by the simulator's clock, and has not been timed on an MI355X. `block_n`, `block_k`,
+`num_warps` and `lds_stages` belong to the gate/up GEMM; the down GEMM has its own.
 """
 
 import itertools
 from collections.abc import Callable, Iterator
 
+from fp4gemm.activation import GeGLU, ReLU2, SwiGLU
+from fp4gemm.backends.gfx950.kernels.specs import busy_block_k
 from fp4gemm.backends.gfx950.tiles import (
     TILE_OPTIONS,
     TRITON_SUPPORTS,
     leanest_block_k,
+    row_weight,
     rows_bucket,
     tile_fault,
 )
@@ -21,6 +25,7 @@ from fp4gemm.target import Target
 # Offsets inside one expert, and inside one chunk of tokens, have 32 bits.
 _LARGEST_MOE_SIDE = 1 << 17
 _LARGEST_EXPERT_BYTES = 2**31 - 1
+_STAGE_OPTIONS = ("block_n", "block_k", "num_warps", "lds_stages")
 
 
 def _two_stage_limits(problem: MoeProblem, target: Target) -> str | None:
@@ -33,40 +38,54 @@ def _two_stage_limits(problem: MoeProblem, target: Target) -> str | None:
 
 
 def _complete_two_stage(given: Config, problem: MoeProblem, target: Target) -> Config:
-    """A light tile holds an average expert with room to spare, and a busy one as many tokens as it can."""
-    tokens, packed = rows_bucket(problem.m), precision_of(problem).quantizes
-    slots = tokens * problem.top_k
-    tallest = given.get("busy_block_m", min(tokens, 128 if problem.precision == "a4w4" else 64))
-    block_m = given.get("block_m", min(rows_bucket(ceil_div(3 * slots, 2 * problem.experts)), 64, tallest))
-    starved = min(problem.experts, slots) * ceil_div(2 * problem.n, 128) < target.compute_units
-    crowded = packed and slots // 128 * ceil_div(2 * problem.n, 256) >= 2 * target.compute_units
-    block_n = given.get("block_n", 256 if crowded else 64 if starved and max(tallest, block_m) <= 32 else 128)
-    down_block_n = given.get("down_block_n", 256 if problem.k >= 2048 and packed else 128)
-    return {
-        "block_m": block_m,
-        "busy_block_m": max(tallest, block_m),
-        "block_n": block_n,
-        "block_k": leanest_block_k(problem.k, block_m, problem),
-        "num_warps": max(2, block_n // 32),
-        "down_block_n": down_block_n,
-        "down_block_k": leanest_block_k(problem.n, block_m, problem),
-        "down_num_warps": max(2, down_block_n // 32),
+    """A light tile holds an average expert with room to spare. Only crowded experts get a busy size."""
+    tokens = rows_bucket(problem.m)
+    load = rows_bucket(ceil_div(3 * tokens * problem.top_k, 2 * problem.experts))
+    tallest = {4: 128, 8: 64, 16: 64}[precision_of(problem).activation_bits] // row_weight(problem)
+    busy = given.get("busy_block_m", max(min(load, tokens, tallest), given.get("block_m", 16)))
+    light = given.get("block_m", min(busy, 32))
+    config = {
+        "block_m": light,
+        "busy_block_m": busy,
         "num_stages": 2,
         "waves_per_eu": 2,
         # It marks the light tiles' loads, which are a busy expert's too if there is only one size of tile.
-        "non_temporal": block_m < tallest or tokens <= block_m,
+        "non_temporal": light < busy or tokens <= light,
+        "fp32_partials": False,
         **given,
     }
+    tiles = max(min(problem.experts, tokens * problem.top_k), tokens * problem.top_k // busy)
+    for stage, n, k in (
+        ("", problem.activation.projections * problem.n, problem.k),
+        ("down_", problem.k, problem.n),
+    ):
+        # The widest tile that gives each compute unit two workgroups. Wide ones pay only with many rows.
+        widths = (256, 128) if busy > 64 and k > 1024 else (128,)
+        filling = (width for width in widths if tiles * ceil_div(n, width) >= 2 * target.compute_units)
+        block_n = config.setdefault(stage + "block_n", next(filling, 64 if busy <= 32 else 128))
+        config.setdefault(stage + "num_warps", max(2, block_n // 32))
+        ring = {stage + "block_k": 256, stage + "lds_stages": 2, **config}
+        if ring[stage + "lds_stages"] and not _stage_fault(stage, ring, problem):
+            config = ring
+        config.setdefault(stage + "block_k", leanest_block_k(k, light, problem))
+        config.setdefault(stage + "lds_stages", 0)
+    return config
+
+
+def _stage_fault(stage: str, config: Config, problem: MoeProblem) -> str | None:
+    own = {**config, **{option: config[stage + option] for option in _STAGE_OPTIONS}}
+    steps = own["block_k"], busy_block_k(problem, own["block_k"], own["lds_stages"])
+    faults = (
+        tile_fault((m, own["block_n"], k), own, problem, packed=precision_of(problem).quantizes)
+        for m, k in zip((own["block_m"], own["busy_block_m"]), steps, strict=True)
+    )
+    return next(filter(None, faults), None)
 
 
 def _two_stage_rejects(config: Config, problem: MoeProblem, target: Target) -> str | None:
-    light, busy, packed = config["block_m"], config["busy_block_m"], precision_of(problem).quantizes
-    for stage in ("", "down_"):
-        n, k, warps = (config[stage + option] for option in ("block_n", "block_k", "num_warps"))
-        for tile in (light, n, k), (busy, n, min(k, 256 if packed else 128)):
-            if fault := tile_fault(tile, {**config, "num_warps": warps}, problem, packed=packed):
-                return fault
-    return f"busy_block_m is {busy}, which is less than block_m, {light}" if busy < light else None
+    if (busy := config["busy_block_m"]) < (light := config["block_m"]):
+        return f"busy_block_m is {busy}, which is less than block_m, {light}"
+    return _stage_fault("", config, problem) or _stage_fault("down_", config, problem)
 
 
 def _two_stage_candidates(problem: MoeProblem, target: Target) -> Iterator[Config]:
@@ -78,7 +97,8 @@ def _two_stage_candidates(problem: MoeProblem, target: Target) -> Iterator[Confi
         ("block_n", (64, 128, 256)),
         ("down_block_n", (128, 256)),
         ("block_k", (256, 512)),
-        ("num_stages", (1, 3)),
+        ("lds_stages", (0, 3)),
+        ("down_lds_stages", (0, 1, 3)),
         ("non_temporal", (False,)),
     ):
         yield from ({option: value} for value in values)
@@ -89,13 +109,14 @@ def triton_moe_route(name: str, build: Callable[..., MoeLauncher]) -> Route:
         op="moe",
         name=name,
         build=build,
-        supports=TRITON_SUPPORTS | ANY_MOE_OPERANDS,
+        supports=TRITON_SUPPORTS | ANY_MOE_OPERANDS | {"activation": (SwiGLU, GeGLU, ReLU2)},
         options={
             **TILE_OPTIONS,
             "block_m": (16, 32, 64, 128),
             "busy_block_m": (16, 32, 64, 128, 256),
             "block_n": (64, 128, 256),  # gate and up rows together
-            **{f"down_{option}": TILE_OPTIONS[option] for option in ("block_n", "block_k", "num_warps")},
+            **{f"down_{option}": TILE_OPTIONS[option] for option in _STAGE_OPTIONS},
+            "fp32_partials": (False, True),
         },
         limits=_two_stage_limits,
         complete=_complete_two_stage,

@@ -27,7 +27,7 @@ def linear_rule(problem: LinearProblem, target: Target) -> tuple[str, ...]:
     if problem.k >= 4096 and 2 * tile_count(problem, min(rows, 32), 128) <= target.compute_units:
         return ("split_k",)
     # `direct` quantises x again for every tile of N, which pays only while that costs less than a launch.
-    much_to_quantize = rows > 64 or (rows > 16 and rows * problem.n * problem.k > 1 << 32)
+    much_to_quantize = rows > 64 or (rows > 32 and rows * problem.n * problem.k > 1 << 32)
     changes_x = precision_of(problem).quantizes or problem.rotation
     return ("hip_asm", "two_pass") if much_to_quantize and changes_x else ("direct",)
 

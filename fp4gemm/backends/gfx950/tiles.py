@@ -1,11 +1,14 @@
 """What the Triton routes share: what they support, and their tile options with those options' limits."""
 
+from collections.abc import Callable
+
 import torch
 
+from fp4gemm.backends.gfx950.kernels.specs import waves_down
 from fp4gemm.backends.route import Config
 from fp4gemm.format.layouts import ceil_div
 from fp4gemm.format.rotation import ROTATIONS
-from fp4gemm.problem import ANY_DTYPE_AND_ROUNDING, Problem, precision_of
+from fp4gemm.problem import ANY_DTYPE_AND_ROUNDING, CHUNK_TOKENS, Problem, precision_of
 
 TRITON_SUPPORTS = {
     "precision": ("a4w4", "a8w4", "a16w4"),
@@ -19,6 +22,7 @@ TILE_OPTIONS = {
     "block_k": (128, 256, 512, 1024),
     "num_warps": (1, 2, 4, 8),
     "num_stages": (1, 2, 3),
+    "lds_stages": range(9),
     "waves_per_eu": range(9),
     "non_temporal": (False, True),
 }
@@ -46,6 +50,8 @@ def leanest_block_k(k: int, block_m: int, problem: Problem) -> int:
 
 def tile_fault(tile: tuple[int, int, int], config: Config, problem: Problem, *, packed: bool) -> str | None:
     """Why a tile of M x N x K cannot run on gfx950, or None. `packed` activations are already quantised."""
+    if config["lds_stages"]:
+        return _ring_fault(tile, config, problem, precision_of(problem).activation_bits if packed else 16)
     m, n, k = tile
     name, lanes = f"a {m}x{n}x{k} tile", 64 * config["num_warps"]
     if not precision_of(problem).quantizes and n * k // 32 < lanes:
@@ -60,11 +66,42 @@ def tile_fault(tile: tuple[int, int, int], config: Config, problem: Problem, *, 
     step_bytes += n * k * 17 // 32
     if (lds := step_bytes * max(1, config["num_stages"] - 1)) > _GFX950_LDS_BYTES:
         return f"{name} with num_stages {config['num_stages']} needs {lds} bytes of LDS; there is 160 KB"
-    # A SIMD has 512 registers for each lane, shared by its waves.
-    available = 512 // max(config["waves_per_eu"], ceil_div(config["num_warps"], 4))
+    available = _registers_of_a_lane(config)
     if (registers := (m * n + step_bytes // 4) // lanes) > available * 3 // 4:
         return (
             f"{name} on {config['num_warps']} warps keeps {registers} of a lane's {available} registers "
             "for its operands and sums, so it would spill"
         )
     return None
+
+
+def _registers_of_a_lane(config: Config) -> int:
+    """A SIMD has 512 for each lane, shared by its waves."""
+    return 512 // max(config["waves_per_eu"], ceil_div(config["num_warps"], 4))
+
+
+def _ring_fault(tile: tuple[int, int, int], config: Config, problem: Problem, x_bits: int) -> str | None:
+    (m, n, k), warps, stages = tile, config["num_warps"], config["lds_stages"]
+    name = f"a {m}x{n}x{k} tile on {warps} warps"
+    if problem.layout != "aiter":
+        return f"lds_stages is {stages}; the ring reads only prepared weights"
+    if m < 16 or k < 256:
+        return f"{name} is too small for the ring, which needs 16 rows and steps of 256"
+    if problem.k * x_bits // 8 * (CHUNK_TOKENS if problem.op == "moe" else m + 32) >= 2**31:
+        return f"K is {problem.k}; the ring's offsets into x have 31 bits"
+    scales = max(n * k // 32, 256 * warps) + (max(m * k // 32, 256 * warps) if x_bits < 16 else 0)
+    if (lds := stages * (m * k * x_bits // 8 + n * k // 2 + scales)) > _GFX950_LDS_BYTES:
+        return f"{name} with lds_stages {stages} needs {lds} bytes of LDS; there is 160 KB"
+    down = waves_down(m, n, warps, x_bits)
+    rows, columns = m // down, max(n * down // warps, 16)
+    # Values that a wave quantises or splits are held twice over.
+    x_weight = x_bits if x_bits < 16 else 24 if problem.precision == "a16w4" and not problem.rotation else 32
+    registers = rows * columns // 64 + (rows * x_weight * row_weight(problem) + columns * 4) * k // 2048 + 24
+    if registers > (available := _registers_of_a_lane(config)):
+        return f"{name} keeps {registers} of a lane's {available} registers in the ring, so it would spill"
+    return None
+
+
+def deepest_ring(config: Config, fault: Callable[[Config], str | None]) -> int:
+    """The `lds_stages` for a config. Three keep in flight all that a compute unit can, and one is too few."""
+    return next((stages for stages in (3, 2) if not fault({**config, "lds_stages": stages})), 0)

@@ -6,6 +6,7 @@ A lane holds eight neighbouring values, as four dwords of two, and four neighbou
 import triton
 import triton.language as tl
 
+from fp4gemm.backends.gfx950.kernels.dialects import indices
 from fp4gemm.format.mxfp8 import MXFP8_SCALE_OFFSET
 from fp4gemm.format.rotation import ROTATION_FACTOR
 
@@ -16,21 +17,27 @@ _ROTATION_FACTOR = tl.constexpr(ROTATION_FACTOR)
 def _conversion_asm(types: str, sources: list[str], scale: str) -> tl.constexpr:
     """Conversions of two values each, which fill $0 between them.
 
-    The compiler pads no hazards around inline assembly. So this waits for an MFMA that may still be reading
-    $0, after each partial write, and for an MFMA that may read $0 next.
+    The compiler pads no hazards around inline assembly. So this waits after each partial write, and for an
+    MFMA that may read $0 next. Callers tie each result to an input, so that its register is first written by
+    the compiler, which waits for any MFMA that still uses it.
     """
     places = ("0,0", "1,0", "0,1", "1,1")[:: 4 // len(sources)]
     conversions = "\ns_nop 0\n".join(
         f"v_cvt_scalef32_pk_{types} $0, {source}, {scale} op_sel:[0,0,{place}]"
         for source, place in zip(sources, places, strict=True)
     )
-    return tl.constexpr(f"s_nop 2\n{conversions}\ns_nop 1")
+    return tl.constexpr(f"{conversions}\ns_nop 1")
 
 
 _FP4_FROM_BF16 = _conversion_asm("fp4_bf16", ["$1", "$2", "$3", "$4"], "$5")
 _FP4_FROM_FP32 = _conversion_asm("fp4_f32", ["$1, $2", "$3, $4", "$5, $6", "$7, $8"], "$9")
 # Triton's own cast to FP8 sets a mode in which fp16 results saturate, where they must overflow.
 _FP8_FROM_FP32 = _conversion_asm("fp8_f32", ["$1, $2", "$3, $4"], "$5")
+_FOUR_DWORDS = tl.constexpr((tl.uint32,) * 4)
+_BF16_FROM_FP4 = tl.constexpr(
+    "".join(f"v_cvt_scalef32_pk_bf16_fp4 ${at}, $4, $5 op_sel:[{at % 2},{at // 2},0]\n" for at in range(4))
+    + "s_nop 1"
+)
 
 
 @triton.jit
@@ -52,9 +59,7 @@ def quantize_pairs(tile: tl.tensor, dtype: tl.constexpr, spec: tl.constexpr) -> 
     if spec.rotates:
         pairs = _rotate(pairs, dtype)
     if spec.bits == 16:
-        words = _join_four(pairs)
-        values = tl.join(words, words >> 16).to(tl.uint16).to(dtype, bitcast=True)
-        result: tl.tuple = (values.reshape(rows, blocks * 32),)
+        result: tl.tuple = (_values_of(pairs, dtype).reshape(rows, blocks * 32),)
     else:
         # Each lane works out its scale before the maximum, or Triton would repeat that work in every wave.
         largest = _fp32_bits(_largest_magnitude(pairs), dtype)
@@ -83,13 +88,12 @@ def _rotate(pairs: tl.tuple, dtype: tl.constexpr) -> tl.tuple:
             sums += (values[index] + values[index + 1],)
             differences += (values[index] - values[index + 1],)
         values = sums + differences
-    signs = 1.0 - 2.0 * tl.arange(0, 2)
     rotated: tl.tuple = ()
     for index in tl.static_range(0, 8, 2):
         pair = tl.join(values[index], values[index + 1])
         pair = pair.reshape(pair.shape[0], pair.shape[1], 2, 2, 2)
-        pair = _other_lane(pair, 3) + pair * signs[:, None]
-        pair = _other_lane(pair, 2) + pair * signs[:, None, None]
+        pair = _other_lane(pair, 3) + pair * (1.0 - 2.0 * indices(pair, 3))[None, None, None, :, None]
+        pair = _other_lane(pair, 2) + pair * (1.0 - 2.0 * indices(pair, 2))[None, None, :, None, None]
         halves = (pair * _ROTATION_FACTOR).to(dtype).to(tl.uint16, bitcast=True).to(tl.uint32)
         low, high = halves.reshape(pair.shape[0], pair.shape[1], 4, 2).split()
         rotated += (low | high << 16,)
@@ -155,8 +159,9 @@ def _encode(pairs: tl.tuple, scales: tl.tensor, dtype: tl.constexpr, spec: tl.co
 
 @triton.jit
 def _convert(code: tl.constexpr, operands: tl.tuple, scales: tl.tensor) -> tl.tensor:
-    operands += (scales << 23,)
-    return tl.inline_asm_elementwise(code, "=&v" + ",v" * len(operands), operands, tl.uint32, True, 1)
+    constraints: tl.constexpr = "=&v" + ",v" * len(operands) + ",v,0"
+    operands += (scales << 23, scales << 23)
+    return tl.inline_asm_elementwise(code, constraints, operands, tl.uint32, True, 1)
 
 
 @triton.jit
@@ -197,12 +202,31 @@ def dequantize_tile(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def split_into_bf16(values: tl.tensor) -> tl.tensor:
-    """[R, C] fp16 -> [2 * R, C] bf16: each value's leading bits, and R rows further down the exact rest."""
-    exact = values.to(tl.float32)
-    leading = _truncate_to_bf16(exact)
-    parts = tl.join(leading, _truncate_to_bf16(exact - leading.to(tl.float32)))
-    return parts.permute(2, 0, 1).reshape(2 * values.shape[0], values.shape[1])
+def upcast_words(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """Dwords of FP4 codes -> their bf16 values, along new last axes."""
+    factors = scales.to(tl.uint32) << 23
+    operands = words, factors, factors, factors, factors, factors
+    pairs = tl.inline_asm_elementwise(
+        _BF16_FROM_FP4, "=&v," * 4 + "v,v,0,1,2,3", operands, _FOUR_DWORDS, True, 1
+    )
+    return _values_of(pairs, tl.bfloat16)
+
+
+@triton.jit
+def _values_of(pairs: tl.tuple, dtype: tl.constexpr) -> tl.tensor:
+    words = _join_four(pairs)
+    return tl.join(words, words >> 16).to(tl.uint16).to(dtype, bitcast=True)
+
+
+@triton.jit
+def bf16_parts(values: tl.tensor) -> tl.tuple:
+    """fp16 lacks the range of the weights' scales. It is multiplied as its leading bits, and the rest."""
+    parts: tl.tuple = (values,)
+    if values.dtype == tl.float16:
+        exact = values.to(tl.float32)
+        leading = _truncate_to_bf16(exact)
+        parts = leading, _truncate_to_bf16(exact - leading.to(tl.float32))
+    return parts
 
 
 @triton.jit

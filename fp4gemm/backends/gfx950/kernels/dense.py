@@ -10,11 +10,11 @@ import torch
 import triton
 import triton.language as tl
 
-from fp4gemm.backends.gfx950.kernels.k_loop import activations_at, multiply_tile, weights_at
+from fp4gemm.backends.gfx950.kernels.dialects import in_dialect
+from fp4gemm.backends.gfx950.kernels.k_loop import add_bias, in_runs, multiply_tile, store_tile
 from fp4gemm.backends.gfx950.kernels.quantizer import quantize_with_triton
-from fp4gemm.backends.gfx950.kernels.specs import LoopSpec, Tiling
+from fp4gemm.backends.gfx950.kernels.specs import Tiling
 from fp4gemm.format.layouts import ceil_div
-from fp4gemm.format.tensor import MXFP4Tensor
 from fp4gemm.problem import LinearLauncher, LinearOperands, LinearProblem
 from fp4gemm.target import Target
 
@@ -37,43 +37,16 @@ def tile_of_program(tiles_m: tl.tensor, tiles_n: tl.tensor, dies: tl.constexpr) 
 
 @triton.jit(do_not_specialize=["m"])
 def fp4gemm_gemm(
-    x: tl.tuple,
-    w: tl.tuple,
-    bias: tl.tensor,
-    out: tl.tensor,
-    m: tl.int32,
-    n: tl.int32,
-    block_m: tl.constexpr,
-    split_steps: tl.constexpr,
-    loop: tl.constexpr,
+    x: tl.tuple, w: tl.tuple, bias: tl.tensor, out: tl.tensor, m: tl.int32, n: tl.int32, loop: tl.constexpr
 ) -> None:
-    tile_m, tile_n = tile_of_program(
-        tl.cdiv(m.to(tl.uint32), block_m),
-        tl.cdiv(n.to(tl.uint32), loop.block_n),
-        8 if loop.scaled_mfma else 1,
-    )
-    first_row, first_column = tile_m * block_m, tile_n * loop.block_n
-    all_steps: tl.constexpr = (loop.k + loop.block_k - 1) // loop.block_k
-    split = tl.program_id(1) if split_steps < all_steps else tl.zeros((), tl.int32)
-    steps = (
-        tl.minimum(split_steps, all_steps - split * split_steps) if all_steps % split_steps else split_steps
-    )
-    rows, columns = tl.arange(0, block_m), tl.arange(0, loop.block_n)
-    total = multiply_tile(
-        activations_at(x, first_row, loop),
-        rows,
-        m - first_row,
-        weights_at(w, first_column, loop),
-        n - first_column,
-        split * split_steps,
-        steps,
-        loop,
-    )
-    present = columns < n - first_column
-    if bias is not None:
-        total += tl.load(bias + first_column + columns, present).to(tl.float32)
-    out += (split.to(tl.int64) * m + first_row) * n + first_column
-    tl.store(out + (rows[:, None] * n + columns), total, (rows[:, None] < m - first_row) & present)
+    tiles_m, tiles_n = tl.cdiv(m.to(tl.uint32), loop.block_m), tl.cdiv(n.to(tl.uint32), loop.block_n)
+    tile_m, tile_n = tile_of_program(tiles_m, tiles_n, 8 if loop.scaled_mfma else 1)
+    row, column = tile_m * loop.block_m, tile_n * loop.block_n
+    split = tl.program_id(1) if loop.steps * loop.block_k < loop.k else 0
+    total = multiply_tile(x, (row, m - row), w, (column, n - column), loop)
+    total = add_bias(total, bias, column, n - column).to(out.dtype.element_ty)
+    total = in_runs(total, 128 // total.dtype.primitive_bitwidth, loop.block_n)
+    store_tile(out + ((split * m.to(tl.int64) + row) * n + column), n, total, m - row, n - column)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -83,45 +56,36 @@ def fp4gemm_sum_splits(
     """One program adds up one run of the flattened output, always in the same order."""
     first, size = tl.program_id(0).to(tl.int64) * _SUM_BLOCK, m.to(tl.int64) * n
     offsets = tl.arange(0, _SUM_BLOCK)
-    present = offsets < tl.minimum(size - first, _SUM_BLOCK).to(tl.int32)
-    total = tl.load(partials + first + offsets, present)
+    mask = offsets < tl.minimum(size - first, _SUM_BLOCK).to(tl.int32)
+    total = tl.load(partials + first + offsets, mask)
     for split in tl.static_range(1, splits):
-        total += tl.load(partials + (split * size + first) + offsets, present)
+        total += tl.load(partials + (split * size + first) + offsets, mask)
     if bias is not None:
         total += tl.load(bias + ((first % n).to(tl.int32) + offsets) % n).to(tl.float32)
-    tl.store(out + first + offsets, total, present)
+    tl.store(out + first + offsets, total, mask)
 
 
 def _build_gemm(
-    problem: LinearProblem, tiling: Tiling, loop: LoopSpec, splits: int = 1
+    problem: LinearProblem, tiling: Tiling, packed: bool = False, splits: int = 1
 ) -> tuple[Callable[..., None], int]:
     """The kernel's launcher, and how many splits it makes: none is left without a step."""
-    m, n, steps = problem.m, problem.n, ceil_div(loop.k, loop.block_k)
-    split_steps = ceil_div(steps, splits)
-    grid = ceil_div(m, tiling.block_m) * ceil_div(n, tiling.block_n), ceil_div(steps, split_steps)
-    options = tiling.compiler_options()
-
-    def launch(
-        x: tuple[torch.Tensor, ...], w: MXFP4Tensor, bias: torch.Tensor | None, out: torch.Tensor
-    ) -> None:
-        fp4gemm_gemm[grid](
-            x, (w.data, w.scales), bias, out, m, n, tiling.block_m, split_steps, loop, **options
-        )
-
-    return launch, grid[1]
+    m, n, k = problem.m, problem.n, problem.k
+    loop, options = tiling.loop(problem, n, k, packed=packed, splits=splits), tiling.compiler_options()
+    grid = ceil_div(m, loop.block_m) * ceil_div(n, loop.block_n), ceil_div(k, loop.steps * loop.block_k)
+    kernel = in_dialect(fp4gemm_gemm, loop.lds_stages > 0)[grid]
+    return lambda x, w, bias, out: kernel(x, (w.data, w.scales), bias, out, m, n, loop, **options), grid[1]
 
 
 def build_triton_direct(problem: LinearProblem, target: Target, **options: Any) -> LinearLauncher:
-    tiling = Tiling(**options)
-    gemm, _ = _build_gemm(problem, tiling, tiling.loop(problem, problem.n, problem.k, packed=False))
+    gemm, _ = _build_gemm(problem, Tiling(**options))
     return lambda operands, out: gemm((operands.x,), operands.w, operands.bias, out)
 
 
 def build_triton_split_k(
     problem: LinearProblem, target: Target, splits: int, **options: Any
 ) -> LinearLauncher:
-    tiling, m, n = Tiling(**options), problem.m, problem.n
-    gemm, splits = _build_gemm(problem, tiling, tiling.loop(problem, n, problem.k, packed=False), splits)
+    m, n = problem.m, problem.n
+    gemm, splits = _build_gemm(problem, Tiling(**options), splits=splits)
     grid = (ceil_div(m * n, _SUM_BLOCK.value),)
 
     def launch(operands: LinearOperands, out: torch.Tensor) -> None:
@@ -138,9 +102,7 @@ def build_triton_two_pass(problem: LinearProblem, target: Target, **options: Any
     quantizer = tiling.quantizer(problem)
     if not quantizer.changes_values:
         return build_triton_direct(problem, target, **options)
-    shuffled = tiling.native and quantizer.bits < 16
-    loop = tiling.loop(problem, problem.n, problem.k, packed=True, shuffled_activation_scales=shuffled)
-    gemm, _ = _build_gemm(problem, tiling, loop)
+    gemm, _ = _build_gemm(problem, tiling, packed=True)
     return lambda operands, out: gemm(
-        quantize_with_triton(operands.x, quantizer, shuffled), operands.w, operands.bias, out
+        quantize_with_triton(operands.x, quantizer), operands.w, operands.bias, out
     )

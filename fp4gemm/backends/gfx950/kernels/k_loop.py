@@ -1,103 +1,131 @@
-"""The one K loop. `direct`, `split_k`, `two_pass` and both MoE stages differ only in what surrounds it."""
+"""The K loop that `direct`, `split_k`, `two_pass` and both MoE stages share, and the store after it.
+
+With `lds_stages` it is `ring`'s. Without, Triton pipelines it: that form takes any tile, layout and GPU.
+"""
 
 import triton
 import triton.language as tl
+from triton.experimental.gluon import language as gl
 
-from fp4gemm.backends.gfx950.kernels.convert import dequantize_tile, quantize_pairs, split_into_bf16
+from fp4gemm.backends.gfx950.kernels.convert import bf16_parts, dequantize_tile, quantize_pairs
+from fp4gemm.backends.gfx950.kernels.dialects import indices, is_gluon
 from fp4gemm.backends.gfx950.kernels.loads import (
-    load_shuffled_scales,
+    activation_rows,
+    load_activation_scales,
     load_step,
     load_weight_codes,
     load_weight_scales,
     scale_row_bytes,
 )
-
-
-@triton.jit
-def activations_at(x: tl.tuple, row: tl.tensor, loop: tl.constexpr) -> tl.tuple:
-    """(values,) or (codes, scales), moved on to a row. Shuffled scales move by multiples of 32."""
-    row = row.to(tl.int64)
-    if len(x) == 2:
-        moved: tl.tuple = (
-            x[0] + row * (loop.k * loop.quantizer.bits // 8),
-            x[1] + row * scale_row_bytes(loop.k, loop.shuffled_activation_scales),
-        )
-    else:
-        moved = (x[0] + row * loop.k,)
-    return moved
-
-
-@triton.jit
-def weights_at(w: tl.tuple, row: tl.tensor, loop: tl.constexpr) -> tl.tuple:
-    """(codes, scales), moved on to a row that is a multiple of 32."""
-    row = row.to(tl.int64)
-    return w[0] + row * (loop.k // 2), w[1] + row * scale_row_bytes(loop.k, loop.shuffled_weights)
+from fp4gemm.backends.gfx950.kernels.ring import multiply_through_ring, run_layout
 
 
 @triton.jit
 def multiply_tile(
+    x: tl.tuple, x_rows: tl.tuple, w: tl.tuple, w_rows: tl.tuple, loop: tl.constexpr
+) -> tl.tensor:
+    """The fp32 product of a tile of x and a tile of w, over the split of K that the grid's second axis names.
+
+    x is (values,) or (codes, scales). The rows of each are (first, count), and w's first is a multiple of 32.
+    x's are gathered if a third item points to their numbers.
+    """
+    row = w_rows[0].to(tl.int64)
+    w = w[0] + row * (loop.k // 2), w[1] + row * scale_row_bytes(loop.k, loop.shuffled_weights)
+    if len(x_rows) == 2:
+        row = x_rows[0].to(tl.int64) & -32
+        if len(x) == 2:
+            x = x[0] + row * (loop.k * loop.quantizer.bits // 8), x[1] + row * scale_row_bytes(loop.k, True)
+        else:
+            x = (x[0] + row * loop.k,)
+        x_rows = x_rows[0] & 31, x_rows[1]
+    all_steps: tl.constexpr = (loop.k + loop.block_k - 1) // loop.block_k
+    # Where LLVM can count the ring's steps it unrolls them all, and code is slow to fetch.
+    counted: tl.constexpr = loop.steps == all_steps and (loop.steps == 1 or not loop.lds_stages)
+    first = 0 if counted else tl.program_id(1) * loop.steps
+    stop = (
+        tl.minimum(first + loop.steps, all_steps)
+        if loop.ragged_split or loop.lds_stages
+        else first + loop.steps
+    )
+    if loop.lds_stages:
+        total = multiply_through_ring(x, x_rows, w, w_rows[1], first, stop, loop)
+    else:
+        total = _multiply_in_steps(x, x_rows, w, w_rows[1], first, stop, loop)
+    return total
+
+
+@triton.jit
+def _multiply_in_steps(
     x: tl.tuple,
-    x_rows: tl.tensor,
-    x_count: tl.tensor,
+    x_rows: tl.tuple,
     w: tl.tuple,
     w_count: tl.tensor,
-    first_step: tl.tensor,
-    steps: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
     loop: tl.constexpr,
 ) -> tl.tensor:
-    """The fp32 product, over some steps of block_k, of rows `x_rows` of x and the first block_n rows of w.
-
-    Only the first `x_count` of `x_rows` and `w_count` of w's rows exist.
-    """
-    block_m: tl.constexpr = x_rows.shape[0]
-    block_n: tl.constexpr = loop.block_n
+    block_m: tl.constexpr = loop.block_m
     quantizer: tl.constexpr = loop.quantizer
     bits: tl.constexpr = quantizer.bits
-    present = tl.arange(0, block_m) < x_count
-    # fp16 lacks the range of the weights' scales, so each of its rows is multiplied as two rows of bf16.
-    parts: tl.constexpr = 2 if x[0].dtype.element_ty == tl.float16 and quantizer.bits == 16 else 1
-    total = tl.zeros((parts * block_m, block_n), tl.float32)
-    for index in range(steps):
-        step = first_step + index
+    rows, mask = activation_rows(tl.arange(0, block_m), x_rows)
+    two_parts: tl.constexpr = bits == 16 and x[0].dtype.element_ty == tl.float16
+    block_n: tl.constexpr = loop.block_n
+    total = tl.zeros(((1 + two_parts) * block_m, block_n), tl.float32)
+    for index in range(stop - first):
+        step = first + index
         if len(x) == 2:
-            codes = load_step(x[0], x_rows, present, step, loop.block_k * bits // 8, loop.k * bits // 8)
-            if loop.shuffled_activation_scales:
-                strips = tl.arange(0, block_m // 32) * 32
-                scales = load_shuffled_scales(x[1], strips, strips < x_count, step, loop)
-            else:
-                scales = load_step(x[1], x_rows, present, step, loop.block_k // 32, loop.k // 32)
+            codes = load_step(x[0], rows, mask, step, loop.block_k * bits // 8, loop.k * bits // 8)
+            scales = load_activation_scales(x[1], rows, mask, step, loop)
         elif loop.fused:
             dwords = x[0].to(tl.pointer_type(tl.uint32), bitcast=True)
-            pairs = load_step(dwords, x_rows, present, step, loop.block_k // 2, loop.k // 2)
+            pairs = load_step(dwords, rows, mask, step, loop.block_k // 2, loop.k // 2)
         else:
-            values = load_step(x[0], x_rows, present, step, loop.block_k, loop.k)
+            values = load_step(x[0], rows, mask, step, loop.block_k, loop.k)
         w_codes = load_weight_codes(w[0], w_count, step, loop)
         w_scales = load_weight_scales(w[1], w_count, step, loop)
         if bits == 16:
             if loop.fused:
                 values = quantize_pairs(pairs, x[0].dtype.element_ty, quantizer)[0]
-            values = split_into_bf16(values) if parts == 2 else values
-            total = _add_bf16_product(total, values, w_codes, w_scales, loop.scaled_mfma)
+            if two_parts:
+                leading, rest = bf16_parts(values)
+                values = tl.join(leading, rest).permute(2, 0, 1).reshape(2 * block_m, loop.block_k)
+            if loop.scaled_mfma:
+                # fast_math only drops a test for scale 255, which the conversion reads as NaN anyway.
+                total = tl.dot_scaled(
+                    values, None, "bf16", w_codes.T, w_scales, "e2m1", total, fast_math=True
+                )
         else:
             if loop.fused:
                 codes, scales = quantize_pairs(pairs, x[0].dtype.element_ty, quantizer)
             if loop.scaled_mfma:
-                total = tl.dot_scaled(
-                    codes, scales, "e2m1" if bits == 4 else "e4m3", w_codes.T, w_scales, "e2m1", total
-                )
+                x_format: tl.constexpr = "e2m1" if bits == 4 else "e4m3"
+                total = tl.dot_scaled(codes, scales, x_format, w_codes.T, w_scales, "e2m1", total)
             else:
-                total = _add_bf16_product(total, dequantize_tile(codes, scales), w_codes, w_scales, False)
-    return tl.sum(total.reshape(2, block_m, block_n), 0) if parts == 2 else total
+                values = dequantize_tile(codes, scales)
+        if not loop.scaled_mfma:
+            # Where Triton emulates dot_scaled it reads scale 0 as zero, so this decodes for itself.
+            total = tl.dot(values, dequantize_tile(w_codes, w_scales).T, total)
+    return tl.sum(total.reshape(2, block_m, block_n), 0) if two_parts else total
 
 
 @triton.jit
-def _add_bf16_product(
-    total: tl.tensor, values: tl.tensor, w_codes: tl.tensor, w_scales: tl.tensor, native: tl.constexpr
-) -> tl.tensor:
-    if native:
-        # fast_math only drops a test for scale 255, which the conversion instruction reads as NaN anyway.
-        total = tl.dot_scaled(values, None, "bf16", w_codes.T, w_scales, "e2m1", total, fast_math=True)
-    else:
-        # Where Triton emulates dot_scaled it reads scale 0 as zero, so the portable form decodes for itself.
-        total = tl.dot(values, dequantize_tile(w_codes, w_scales).T, total)
+def add_bias(total: tl.tensor, bias: tl.tensor, first: tl.tensor, count: tl.tensor) -> tl.tensor:
+    if bias is not None:
+        columns = indices(total, 1)[None, :]
+        total += tl.load(bias + first + columns, columns < count).to(tl.float32)
     return total
+
+
+@triton.jit
+def in_runs(tile: tl.tensor, run: tl.constexpr, width: tl.constexpr) -> tl.tensor:
+    """Neighbouring lanes get neighbouring runs of a row. Triton sees to that by itself, and Gluon is told."""
+    return gl.convert_layout(tile, run_layout(run, width, gl.num_warps())) if is_gluon(tile.type) else tile
+
+
+@triton.jit
+def store_tile(
+    corner: tl.tensor, stride: tl.tensor, tile: tl.tensor, height: tl.tensor, width: tl.tensor
+) -> None:
+    """Stores the part of the tile that lies within height x width."""
+    rows, columns = indices(tile, 0)[:, None], indices(tile, 1)[None, :]
+    tl.store(corner + (rows * stride + columns), tile, (rows < height) & (columns < width))

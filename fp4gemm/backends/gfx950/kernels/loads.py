@@ -7,6 +7,8 @@ Rows from `count` on are not read and come back as anything: they only reach out
 import triton
 import triton.language as tl
 
+from fp4gemm.backends.gfx950.kernels.dialects import indices
+
 
 @triton.constexpr_function
 def scale_row_bytes(k: int, shuffled: bool) -> int:
@@ -14,10 +16,42 @@ def scale_row_bytes(k: int, shuffled: bool) -> int:
 
 
 @triton.jit
+def scale_offsets(rows: tl.tensor, blocks: tl.tensor, k: tl.constexpr) -> tl.tensor:
+    """Where activations' scales lie: in runs of 32 rows by 8 blocks, so that a step reads few cache lines."""
+    return (rows >> 5) * (32 * scale_row_bytes(k, True)) + (rows & 31) * 8 + (blocks // 8 * 256 + blocks % 8)
+
+
+@triton.jit
+def activation_rows(places: tl.tensor, which: tl.tuple) -> tl.tuple:
+    """The rows of x that fill these places of a tile, and whether they exist."""
+    rows = which[0] + places
+    if len(which) == 3:
+        rows = tl.load(which[2] + tl.minimum(rows, which[0] + which[1] - 1))
+    return rows, places < which[1]
+
+
+@triton.jit
+def without_padding(scales: tl.tensor, step: tl.tensor, loop: tl.constexpr) -> tl.tensor:
+    """Scales past the end of K may be 255, which makes NaN even of zeros."""
+    if loop.k % loop.block_k:
+        scales = tl.where(indices(scales, 1)[None, :] < loop.k // 32 - step * scales.shape[1], scales, 0)
+    return scales
+
+
+@triton.jit
+def load_activation_scales(
+    scales: tl.tensor, rows: tl.tensor, mask: tl.tensor, step: tl.tensor, loop: tl.constexpr
+) -> tl.tensor:
+    blocks = step * (loop.block_k // 32) + tl.arange(0, loop.block_k // 32)[None, :]
+    mask = mask[:, None] & (blocks < (loop.k + 255) // 256 * 8)
+    return without_padding(tl.load(scales + scale_offsets(rows[:, None], blocks, loop.k), mask), step, loop)
+
+
+@triton.jit
 def load_step(
     base: tl.tensor,
     rows: tl.tensor,
-    present: tl.tensor,
+    mask: tl.tensor,
     step: tl.tensor,
     width: tl.constexpr,
     length: tl.constexpr,
@@ -27,7 +61,7 @@ def load_step(
         base,
         rows[:, None] * length,
         tl.arange(0, width),
-        present[:, None],
+        mask[:, None],
         step * width,
         width,
         length,
@@ -40,7 +74,7 @@ def _load_inside(
     base: tl.tensor,
     row_offsets: tl.tensor,
     columns: tl.tensor,
-    present: tl.tensor,
+    mask: tl.tensor,
     start: tl.tensor,
     width: tl.constexpr,
     length: tl.constexpr,
@@ -49,9 +83,9 @@ def _load_inside(
     cache: tl.constexpr = ".cg" if non_temporal else ""
     pointers = base + start + (row_offsets + columns)
     if length % width:
-        tile = tl.load(pointers, present & (columns < length - start), other=0, cache_modifier=cache)
+        tile = tl.load(pointers, mask & (columns < length - start), other=0, cache_modifier=cache)
     else:
-        tile = tl.load(pointers, present, cache_modifier=cache)
+        tile = tl.load(pointers, mask, cache_modifier=cache)
     return tile
 
 
@@ -59,7 +93,7 @@ def _load_inside(
 def _load_runs(
     base: tl.tensor,
     rows: tl.tensor,
-    present: tl.tensor,
+    mask: tl.tensor,
     step: tl.tensor,
     run: tl.tensor,
     runs: tl.constexpr,
@@ -74,14 +108,14 @@ def _load_runs(
     """
     width: tl.constexpr = runs * run.shape[0]
     columns = tl.arange(0, runs)[None, :, None] * run.shape[0] + run[None, None, :]
-    row_offsets, present = rows[:, None, None] * row_bytes, present[:, None, None]
+    row_offsets, mask = rows[:, None, None] * row_bytes, mask[:, None, None]
     return _load_inside(
-        base, row_offsets, columns, present, step * width, width, group * row_bytes, non_temporal
+        base, row_offsets, columns, mask, step * width, width, group * row_bytes, non_temporal
     )
 
 
 @triton.jit
-def _weight_rows(places: tl.tensor, count: tl.tensor, loop: tl.constexpr) -> tl.tuple:
+def weight_rows(places: tl.tensor, count: tl.tensor, loop: tl.constexpr) -> tl.tuple:
     """The rows that fill these places of a tile, and whether they exist."""
     rows = places
     if loop.pair_distance:
@@ -99,22 +133,22 @@ def load_weight_codes(codes: tl.tensor, count: tl.tensor, step: tl.tensor, loop:
         # A run is 16 rows by 128 values. A wave multiplies the two groups of 16 that share their scales.
         strips: tl.constexpr = loop.block_n // 32
         groups = tl.arange(0, 2 * strips)
-        rows, present = _weight_rows(groups % strips * 32 + groups // strips * 16, count, loop)
+        rows, mask = weight_rows(groups % strips * 32 + groups // strips * 16, count, loop)
         run = tl.arange(0, 1024)
-        tile = _load_runs(codes, rows, present, step, run, width // 64, 16, loop.k // 2, loop.non_temporal)
+        tile = _load_runs(codes, rows, mask, step, run, width // 64, 16, loop.k // 2, loop.non_temporal)
         tile = tile.reshape(2, strips, width // 64, 4, 16, 16).permute(1, 0, 4, 2, 3, 5)
     else:
-        rows, present = _weight_rows(tl.arange(0, loop.block_n), count, loop)
+        rows, mask = weight_rows(tl.arange(0, loop.block_n), count, loop)
         row_offsets, columns = rows[:, None] * (loop.k // 2), tl.arange(0, width)
         tile = _load_inside(
-            codes, row_offsets, columns, present[:, None], step * width, width, loop.k // 2, loop.non_temporal
+            codes, row_offsets, columns, mask[:, None], step * width, width, loop.k // 2, loop.non_temporal
         )
     return tile.reshape(loop.block_n, width)
 
 
 @triton.jit
-def load_shuffled_scales(
-    scales: tl.tensor, rows: tl.tensor, present: tl.tensor, step: tl.tensor, loop: tl.constexpr
+def _load_shuffled_scales(
+    scales: tl.tensor, rows: tl.tensor, mask: tl.tensor, step: tl.tensor, loop: tl.constexpr
 ) -> tl.tensor:
     """[32 * strips, block_k / 32] for the strips of 32 rows that start at `rows`. A run is 32 rows by 8."""
     strips: tl.constexpr = rows.shape[0]
@@ -122,28 +156,24 @@ def load_shuffled_scales(
     row_bytes: tl.constexpr = scale_row_bytes(loop.k, True)
     if blocks >= 8:
         run = tl.max_contiguous(tl.arange(0, 256), 4)
-        tile = _load_runs(scales, rows, present, step, run, blocks // 8, 32, row_bytes, False)
+        tile = _load_runs(scales, rows, mask, step, run, blocks // 8, 32, row_bytes, False)
         tile = tile.reshape(strips, blocks // 8, 4, 16, 2, 2).permute(0, 5, 3, 1, 4, 2)
     else:
         # A step of 128 takes two bytes from each dword of a run.
         half_run = tl.arange(0, 128) // 2 * 4 + tl.arange(0, 128) % 2
         scales += step // 2 * 256 + step % 2 * 2
-        tile = tl.load(scales + (rows[:, None] * row_bytes + half_run), present[:, None])
+        tile = tl.load(scales + (rows[:, None] * row_bytes + half_run), mask[:, None])
         tile = tile.reshape(strips, 4, 16, 2).permute(0, 3, 2, 1)
-    tile = tile.reshape(32 * strips, blocks)
-    if loop.k % loop.block_k:
-        # Padding may hold 255, which makes NaN even of zeros.
-        tile = tl.where(tl.arange(0, blocks)[None, :] < loop.k // 32 - step * blocks, tile, 0)
-    return tile
+    return without_padding(tile.reshape(32 * strips, blocks), step, loop)
 
 
 @triton.jit
 def load_weight_scales(scales: tl.tensor, count: tl.tensor, step: tl.tensor, loop: tl.constexpr) -> tl.tensor:
     """[block_n, block_k / 32]."""
     if loop.shuffled_weights:
-        rows, present = _weight_rows(tl.arange(0, loop.block_n // 32) * 32, count, loop)
-        tile = load_shuffled_scales(scales, rows, present, step, loop)
+        rows, mask = weight_rows(tl.arange(0, loop.block_n // 32) * 32, count, loop)
+        tile = _load_shuffled_scales(scales, rows, mask, step, loop)
     else:
-        rows, present = _weight_rows(tl.arange(0, loop.block_n), count, loop)
-        tile = load_step(scales, rows, present, step, loop.block_k // 32, loop.k // 32)
+        rows, mask = weight_rows(tl.arange(0, loop.block_n), count, loop)
+        tile = load_step(scales, rows, mask, step, loop.block_k // 32, loop.k // 32)
     return tile

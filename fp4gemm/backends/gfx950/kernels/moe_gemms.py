@@ -5,92 +5,104 @@ that fits the light block_m runs the K loop at that size, and any other at the b
 programs take neighbouring weights, so a busy expert's work spreads over every die.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
 
 from fp4gemm.backends.gfx950.kernels.convert import quantize_tile
-from fp4gemm.backends.gfx950.kernels.k_loop import activations_at, multiply_tile, weights_at
+from fp4gemm.backends.gfx950.kernels.dialects import indices
+from fp4gemm.backends.gfx950.kernels.k_loop import add_bias, in_runs, multiply_tile, store_tile
+from fp4gemm.backends.gfx950.kernels.loads import scale_offsets
+from fp4gemm.backends.gfx950.kernels.moe_activation import apply_gate, squared_relu
+from fp4gemm.backends.gfx950.kernels.moe_sort import find_tile
 
-COMBINED_AT_ONCE = tl.constexpr(1024)
-
-
-class SwiGLUSpec(NamedTuple):
-    alpha: float
-    limit: float | None
-    up_offset: float
+COMBINED_AT_ONCE = tl.constexpr(512)
 
 
 @triton.jit
-def _store_tile(
-    matrix: tl.tensor, width: tl.constexpr, tile: tl.tuple, first_column: tl.tensor, values: tl.tensor
-) -> None:
-    _, first_row, count = tile
-    rows, columns = tl.arange(0, values.shape[0])[:, None], tl.arange(0, values.shape[1])
-    present = rows < count
-    if width % values.shape[1]:
-        present &= columns < width - first_column
-    tl.store(
-        matrix + (first_row.to(tl.int64) * width + first_column) + (rows * width + columns), values, present
+def _place_in_grid(column_tiles: tl.constexpr, run: tl.constexpr) -> tl.tuple:
+    """This program's tile of rows and of columns. Programs are dealt to the 8 dies in turn.
+
+    A die takes `run` neighbouring tiles of rows at once, so that those of one expert share weights in its L2.
+    """
+    program = tl.program_id(0).to(tl.uint32)
+    group = program // (8 * run) * 8 + program % 8
+    return (group // column_tiles * run + program // 8 % run).to(tl.int32), (group % column_tiles).to(
+        tl.int32
     )
-
-
-@triton.jit
-def _add_bias(total: tl.tensor, bias: tl.tensor, first: tl.tensor, count: tl.tensor) -> tl.tensor:
-    if bias is not None:
-        columns = tl.arange(0, total.shape[1])
-        total += tl.load(bias + first + columns, columns < count).to(tl.float32)
-    return total
-
-
-@triton.jit
-def _swiglu(gate: tl.tensor, up: tl.tensor, activation: tl.constexpr) -> tl.tensor:
-    """Spelled as the reference spells it, with an accurate exp and division: one ulp can flip an FP4 code."""
-    if activation.limit is not None:
-        gate = tl.where(gate > activation.limit, activation.limit, gate)  # unlike minimum, this keeps NaN
-        up = tl.where(up > activation.limit, activation.limit, up)
-        up = tl.where(up < -activation.limit, -activation.limit, up)
-    sigmoid = tl.div_rn(1.0, 1.0 + libdevice.exp(gate * -activation.alpha))
-    return gate * sigmoid * (up + activation.up_offset)
 
 
 @triton.jit
 def _gate_up_tile(
-    operands: tl.tuple,
+    x: tl.tuple,
+    token_of_row: tl.tensor,
+    w: tl.tuple,
+    bias: tl.tensor,
+    hidden: tl.tuple,
     tile: tl.tuple,
     column_tile: tl.tensor,
-    block_m: tl.constexpr,
+    inter: tl.constexpr,
     loop: tl.constexpr,
     activation: tl.constexpr,
     dtype: tl.constexpr,
 ) -> None:
-    x, token_of_row, w, hidden = operands[0], operands[1], operands[2], operands[4]
     expert, first_row, count = tile
-    inter: tl.constexpr = loop.pair_distance
-    width: tl.constexpr = loop.block_n // 2
+    projections: tl.constexpr = 2 if loop.pair_distance else 1
+    width: tl.constexpr = loop.block_n // projections
     quantizer: tl.constexpr = loop.quantizer
-    first, rows = column_tile * width, tl.arange(0, block_m)
-    tokens = tl.load(token_of_row + first_row + rows, rows < count, other=0)
-    gate_row = expert * 2 * inter + first
-    total = multiply_tile(
-        x, tokens, count, weights_at(w, gate_row, loop), inter - first, 0, tl.cdiv(loop.k, loop.block_k), loop
+    w_row, w_count = expert * projections * inter + column_tile * width, inter - column_tile * width
+    total = multiply_tile(x, (first_row, count, token_of_row), w, (w_row, w_count), loop)
+    # Every lane takes a share of the activation, which is long. The quantiser then wants runs of eight.
+    total = in_runs(total, min(8, max(1, loop.block_m * width // loop.lanes)), width)
+    if loop.pair_distance:
+        gate, up = total.reshape(loop.block_m, 2, width).permute(0, 2, 1).split()
+        gate, up = add_bias(gate, bias, w_row, w_count), add_bias(up, bias, w_row + inter, w_count)
+        values = apply_gate(gate, up, activation).to(dtype)
+    else:
+        values = squared_relu(add_bias(total, bias, w_row, w_count)).to(dtype)
+    values = in_runs(values, 8, width)
+    parts: tl.tuple = (
+        quantize_tile(values, quantizer) if quantizer.bits < 16 or quantizer.rotates else (values,)
     )
-    gate, up = total.reshape(block_m, 2, width).permute(0, 2, 1).split()
-    gate = _add_bias(gate, operands[3], gate_row, inter - first)
-    up = _add_bias(up, operands[3], gate_row + inter, inter - first)
-    values = _swiglu(gate, up, activation).to(dtype)
-    parts = quantize_tile(values, quantizer) if quantizer.bits < 16 or quantizer.rotates else (values,)
-    for part in tl.static_range(len(parts)):
-        # Codes, scales and values each have their own number of elements for a block.
-        _store_tile(
-            hidden[part],
-            inter * parts[part].shape[1] // width,
-            tile,
-            column_tile * parts[part].shape[1],
-            parts[part],
+    stride: tl.constexpr = inter * parts[0].shape[1] // width
+    first = column_tile * parts[0].shape[1]
+    store_tile(hidden[0] + (first_row.to(tl.int64) * stride + first), stride, parts[0], count, stride - first)
+    if quantizer.bits < 16:
+        rows, blocks = (
+            indices(parts[1], 0)[:, None],
+            column_tile * (width // 32) + indices(parts[1], 1)[None, :],
         )
+        mask = (rows < count) & (blocks < inter // 32)
+        tl.store(hidden[1] + scale_offsets(first_row + rows, blocks, inter), parts[1], mask)
+
+
+@triton.jit
+def fp4gemm_moe_gate_up(
+    x: tl.tuple,
+    first_rows: tl.tensor,
+    token_of_row: tl.tensor,
+    tiles: tl.tensor,
+    w: tl.tuple,
+    bias: tl.tensor,
+    hidden: tl.tuple,
+    experts: tl.constexpr,
+    inter: tl.constexpr,
+    run: tl.constexpr,
+    light: tl.constexpr,
+    busy: tl.constexpr,
+    activation: tl.constexpr,
+    dtype: tl.constexpr,
+) -> None:
+    """Half of a tile's weight rows are gate rows, and half their up rows. It lists the tiles for down."""
+    column_tiles: tl.constexpr = (inter + light.pair_distance + light.block_n - 1) // light.block_n
+    index, column_tile = _place_in_grid(column_tiles, run)
+    tile = find_tile(first_rows, index, experts, busy.block_m, busy.lds_stages > 0)
+    if busy.block_m > light.block_m and tile[2] > light.block_m:
+        _gate_up_tile(x, token_of_row, w, bias, hidden, tile, column_tile, inter, busy, activation, dtype)
+    elif tile[2] > 0:
+        _gate_up_tile(x, token_of_row, w, bias, hidden, tile, column_tile, inter, light, activation, dtype)
+    if column_tile == 0:
+        # As one word, since a load for each part would be a round trip for each.
+        tl.store(tiles + index, tile[1].to(tl.int64) << 32 | tile[0] << 16 | tile[2])
 
 
 @triton.jit
@@ -98,95 +110,112 @@ def _down_tile(
     hidden: tl.tuple,
     w: tl.tuple,
     bias: tl.tensor,
-    results: tl.tensor,
+    results: tl.tuple,
     tile: tl.tuple,
     column_tile: tl.tensor,
     n: tl.constexpr,
-    block_m: tl.constexpr,
     loop: tl.constexpr,
 ) -> None:
     expert, first_row, count = tile
-    first = column_tile * loop.block_n
-    total = multiply_tile(
-        activations_at(hidden, first_row, loop),
-        tl.arange(0, block_m),
-        count,
-        weights_at(w, expert * n + first, loop),
-        n - first,
-        0,
-        tl.cdiv(loop.k, loop.block_k),
-        loop,
-    )
-    _store_tile(results, n, tile, first, _add_bias(total, bias, expert * n + first, n - first))
-
-
-@triton.jit
-def _find_tile(slots: tl.tuple, column_tiles: tl.constexpr) -> tl.tuple:
-    """This program's (expert, first row, rows) and its tile of columns. A spare program gets no rows."""
-    index = tl.program_id(0) // column_tiles
-    entry = slots.tiles + 4 * index
-    count = tl.where(index < tl.load(slots.tile_count), tl.load(entry + 2), 0)
-    return (tl.load(entry), tl.load(entry + 1), count), tl.program_id(0) % column_tiles
-
-
-@triton.jit
-def fp4gemm_moe_gate_up(
-    x: tl.tuple,
-    slots: tl.tuple,
-    w: tl.tuple,
-    bias: tl.tensor,
-    hidden: tl.tuple,
-    light_m: tl.constexpr,
-    light: tl.constexpr,
-    busy_m: tl.constexpr,
-    busy: tl.constexpr,
-    activation: tl.constexpr,
-    dtype: tl.constexpr,
-) -> None:
-    """Half of a tile's weight rows are gate rows, and half are the matching up rows."""
-    tile, column_tile = _find_tile(slots, (2 * light.pair_distance + light.block_n - 1) // light.block_n)
-    operands = x, slots.token_of_row, w, bias, hidden
-    if busy_m > light_m and tile[2] > light_m:
-        _gate_up_tile(operands, tile, column_tile, busy_m, busy, activation, dtype)
-    elif tile[2] > 0:
-        _gate_up_tile(operands, tile, column_tile, light_m, light, activation, dtype)
+    first, row = column_tile * loop.block_n, first_row.to(tl.int64)
+    width = n - first if loop.ragged_n else loop.block_n
+    total = multiply_tile(hidden, (first_row, count), w, (expert * n + first, width), loop)
+    total = add_bias(total, bias, expert * n + first, width)
+    if len(results) == 2:
+        # Each row of the tile is scaled so that its largest value lies just under 2^15.
+        magnitudes = (
+            tl.where(indices(total, 1)[None, :] < width, tl.abs(total), 0.0)
+            if loop.ragged_n
+            else tl.abs(total)
+        )
+        exponents = (
+            tl.maximum(tl.max(magnitudes, 1, keep_dims=True).to(tl.int32, bitcast=True) >> 23 & 255, 15) - 14
+        )
+        total = (total * ((254 - exponents) << 23).to(tl.float32, bitcast=True)).to(tl.float16)
+        stride: tl.constexpr = (n + loop.block_n - 1) // loop.block_n
+        scales = (exponents << 23).to(tl.float32, bitcast=True)
+        store_tile(results[1] + (row * stride + column_tile), stride, scales, count, 1)
+    total = in_runs(total, 128 // total.dtype.primitive_bitwidth, loop.block_n)
+    store_tile(results[0] + (row * n + first), n, total, count, width)
 
 
 @triton.jit
 def fp4gemm_moe_down(
     hidden: tl.tuple,
-    slots: tl.tuple,
+    tiles: tl.tensor,
     w: tl.tuple,
     bias: tl.tensor,
-    results: tl.tensor,
-    light_m: tl.constexpr,
-    light: tl.constexpr,
-    busy_m: tl.constexpr,
-    busy: tl.constexpr,
+    results: tl.tuple,
     n: tl.constexpr,
+    run: tl.constexpr,
+    light: tl.constexpr,
+    busy: tl.constexpr,
 ) -> None:
-    tile, column_tile = _find_tile(slots, (n + light.block_n - 1) // light.block_n)
-    if busy_m > light_m and tile[2] > light_m:
-        _down_tile(hidden, w, bias, results, tile, column_tile, n, busy_m, busy)
+    """`results` is (fp32 rows,), or fp16 rows and a power-of-two scale for each tile of each."""
+    column_tiles: tl.constexpr = (n + light.block_n - 1) // light.block_n
+    index, column_tile = _place_in_grid(column_tiles, run)
+    word = tl.load(tiles + index)
+    tile = word.to(tl.int32) >> 16, (word >> 32).to(tl.int32), word.to(tl.int32) & 0xFFFF
+    if busy.block_m > light.block_m and tile[2] > light.block_m:
+        _down_tile(hidden, w, bias, results, tile, column_tile, n, busy)
     elif tile[2] > 0:
-        _down_tile(hidden, w, bias, results, tile, column_tile, n, light_m, light)
+        _down_tile(hidden, w, bias, results, tile, column_tile, n, light)
 
 
-@triton.jit(do_not_specialize_on_alignment=["weights"])
+@triton.jit
+def _add_results(
+    total: tl.tensor,
+    results: tl.tuple,
+    rows: tl.tuple,
+    weights: tl.tensor,
+    columns: tl.tensor,
+    n: tl.constexpr,
+    scaled_run: tl.constexpr,
+) -> tl.tensor:
+    """All the loads are vector loads, and come before any sum, so together they cost one round trip."""
+    terms: tl.tuple = ()
+    for index in tl.static_range(len(rows)):
+        row = rows[index].to(tl.int64)
+        mask = (columns < n) & (row >= 0)
+        weight, scale = tl.load(weights + (index + columns * 0), mask, other=0.0), 1.0
+        if len(results) == 2:
+            scale = tl.load(
+                results[1] + row * triton.cdiv(n, scaled_run) + columns // scaled_run, mask, other=0.0
+            )
+        terms += ((tl.load(results[0] + row * n + columns, mask, other=0.0), weight, scale),)
+    for index in tl.static_range(len(rows)):
+        values, weight, factor = terms[index]
+        total = tl.fma(values.to(tl.float32), weight.to(tl.float32) * factor, total)
+    return total
+
+
+# An unspecialised pointer keeps 64-bit offsets, with which the loads of a token's slots merge.
+@triton.jit(do_not_specialize=["row_of_slot"], do_not_specialize_on_alignment=["weights"])
 def fp4gemm_moe_combine(
-    results: tl.tensor,
+    results: tl.tuple,
     row_of_slot: tl.tensor,
     weights: tl.tensor,
     out: tl.tensor,
     n: tl.constexpr,
+    scaled_run: tl.constexpr,
     top_k: tl.constexpr,
 ) -> None:
-    """One program weights and sums a run of one token's results, in the order of its slots."""
-    token = tl.program_id(0)
+    """One program weights and sums a run of one token's results: in fp32, in the order of its slots."""
+    token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COMBINED_AT_ONCE + tl.arange(0, COMBINED_AT_ONCE)
     total = tl.zeros((COMBINED_AT_ONCE,), tl.float32)
-    for choice in tl.range(top_k, loop_unroll_factor=min(top_k, 16)):
-        row, weight = tl.load(row_of_slot + token * top_k + choice), tl.load(weights + token * top_k + choice)
-        result = tl.load(results + row.to(tl.int64) * n + columns, (row >= 0) & (columns < n), other=0.0)
-        total += tl.where(row >= 0, weight.to(tl.float32), 0.0) * result
-    tl.store(out + token.to(tl.int64) * n + columns, total, columns < n)
+    at_once: tl.constexpr = triton.cdiv(top_k, triton.cdiv(top_k, 12))
+    for first in range(0, top_k, at_once):
+        rows: tl.tuple = ()
+        last_row = -1
+        for choice in tl.static_range(at_once):
+            slot = token * top_k + tl.minimum(first + choice, top_k - 1)
+            row = tl.where(first + choice < top_k, tl.load(row_of_slot + slot), -1)
+            rows += (row,)
+            last_row = tl.maximum(last_row, row)
+        # This test also keeps the compiler from waiting for some rows before it asks for the rest.
+        if last_row >= 0:
+            total = _add_results(
+                total, results, rows, weights + token * top_k + first, columns, n, scaled_run
+            )
+    tl.store(out + token * n + columns, total, columns < n)

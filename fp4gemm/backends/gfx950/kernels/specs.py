@@ -6,6 +6,7 @@ They are tuples because Triton writes a kernel's constants as JSON whenever one 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from fp4gemm.format.layouts import ceil_div
 from fp4gemm.format.rounding import DEFAULT_ROUNDING, SCALE_CARRY
 from fp4gemm.problem import Problem, precision_of
 
@@ -26,22 +27,42 @@ class LoopSpec(NamedTuple):
     """The K loop of one GEMM."""
 
     k: int
+    block_m: int
     block_n: int
     block_k: int
+    steps: int  # of block_k, in one split of K
+    lds_stages: int
+    lanes: int
+    waves_down: int  # of the ring's grid of waves
     quantizer: QuantizerSpec
     fused: bool  # whether the quantiser runs in the loop
     shuffled_weights: bool
     scaled_mfma: bool
     non_temporal: bool
     ragged_n: bool  # whether the last tile of weight rows is partial
-    shuffled_activation_scales: bool = False
     # If not 0, the second half of a tile's weight rows starts this far after the first: up after gate.
     pair_distance: int = 0
+
+    @property
+    def ragged_split(self) -> bool:
+        """Whether the last split has fewer steps."""
+        return ceil_div(self.k, self.block_k) % self.steps != 0
+
+
+def waves_down(block_m: int, block_n: int, warps: int, x_bits: int) -> int:
+    """The height of the grid of waves in which each reads the least of LDS."""
+    heights = (down for down in (1, 2, 4, 8) if down <= min(warps, max(block_m // 16, 1)))
+    return min(heights, key=lambda down: block_m // down * x_bits + max(block_n * down // warps, 16) * 4)
+
+
+def busy_block_k(problem: Problem, block_k: int, lds_stages: int) -> int:
+    """A busy MoE tile has less room for its steps than a light one."""
+    return min(block_k, 256 if lds_stages or precision_of(problem).quantizes else 128)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tiling:
-    """The options that every Triton route has. The last two are gfx950's alone."""
+    """The options that every Triton route has. The last three are gfx950's alone."""
 
     native: bool = True
     block_m: int
@@ -51,6 +72,7 @@ class Tiling:
     num_stages: int
     waves_per_eu: int = 0
     non_temporal: bool = False
+    lds_stages: int = 0
 
     def quantizer(self, problem: Problem) -> QuantizerSpec:
         bits = precision_of(problem).activation_bits
@@ -58,12 +80,19 @@ class Tiling:
         carry, away = SCALE_CARRY[rounding.scale], rounding.ties == "away"
         return QuantizerSpec(bits, carry, away, problem.rotation is not None, self.native)
 
-    def loop(self, problem: Problem, n: int, k: int, *, packed: bool, **rest: Any) -> LoopSpec:
-        quantizer = self.quantizer(problem)
+    def loop(
+        self, problem: Problem, n: int, k: int, *, packed: bool, splits: int = 1, **rest: Any
+    ) -> LoopSpec:
+        quantizer, steps = self.quantizer(problem), ceil_div(ceil_div(k, self.block_k), splits)
         return LoopSpec(
             k,
+            self.block_m,
             self.block_n,
             self.block_k,
+            steps,
+            min(self.lds_stages, steps) if self.native else 0,
+            64 * self.num_warps,
+            waves_down(self.block_m, self.block_n, self.num_warps, quantizer.bits if packed else 16),
             quantizer,
             fused=quantizer.changes_values and not packed,
             shuffled_weights=problem.layout == "aiter",
