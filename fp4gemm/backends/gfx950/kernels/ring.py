@@ -32,11 +32,10 @@ def run_layout(run: int, width: int, warps: int) -> Any:
 
 
 @gluon.constexpr_function
-def _mfma_layout(loop: Any) -> Any:
+def _mfma_layout(block_n: int, bits: int, down: int, across: int) -> Any:
     """Where it can, a wave takes both groups of 16 weight rows that share a dword of scales."""
-    across, shape = loop.lanes // 64 // loop.waves_down, [16, 16, 32 if loop.quantizer.bits == 16 else 128]
-    tiles = [1, 2 if loop.block_n > 16 * across else 1]
-    return gl.amd.AMDMFMALayout(4, shape, True, [loop.waves_down, across], tiles_per_warp=tiles)
+    shape, tiles = [16, 16, 32 if bits == 16 else 128], [1, 2 if block_n > 16 * across else 1]
+    return gl.amd.AMDMFMALayout(4, shape, True, [down, across], tiles_per_warp=tiles)
 
 
 @gluon.jit
@@ -137,7 +136,7 @@ def multiply_through_ring(
     k: gl.constexpr = loop.block_k
     quantizer: gl.constexpr = loop.quantizer
     x_bits: gl.constexpr = 16 if len(x) == 1 else quantizer.bits
-    mfma: gl.constexpr = _mfma_layout(loop)
+    mfma: gl.constexpr = _mfma_layout(n, quantizer.bits, loop.waves_down, gl.num_warps() // loop.waves_down)
     x_layout: gl.constexpr = gl.DotOperandLayout(0, mfma, 16)
     x_scale_layout: gl.constexpr = cdna4.get_mfma_scale_layout(x_layout, [m, k // 32])
     w_scale_layout: gl.constexpr = cdna4.get_mfma_scale_layout(gl.DotOperandLayout(1, mfma, 16), [n, k // 32])

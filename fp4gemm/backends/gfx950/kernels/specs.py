@@ -40,13 +40,9 @@ class LoopSpec(NamedTuple):
     scaled_mfma: bool
     non_temporal: bool
     ragged_n: bool  # whether the last tile of weight rows is partial
+    ragged_split: bool  # whether the last split has fewer steps
     # If not 0, the second half of a tile's weight rows starts this far after the first: up after gate.
     pair_distance: int = 0
-
-    @property
-    def ragged_split(self) -> bool:
-        """Whether the last split has fewer steps."""
-        return ceil_div(self.k, self.block_k) % self.steps != 0
 
 
 def waves_down(block_m: int, block_n: int, warps: int, x_bits: int) -> int:
@@ -99,6 +95,7 @@ class Tiling:
             scaled_mfma=self.native,
             non_temporal=self.non_temporal,
             ragged_n=n % self.block_n != 0,
+            ragged_split=ceil_div(k, self.block_k) % steps != 0,
             **rest,
         )
 
