@@ -34,10 +34,12 @@ def _hip_asm_rejects(config: Config, problem: LinearProblem, target: Target) -> 
 def _ranked_asm_tiles(problem: LinearProblem, target: Target) -> list[Config]:
     """Best first, by the rows of x and w that the busiest compute unit loads. See docs/aiter.md."""
 
-    def rows_loaded(config: Config) -> int:
+    def rows_loaded(config: Config) -> float:
         height, width = ASM_TILES[config["tile"]]
         groups = ceil_div(problem.m, height) * ceil_div(problem.n, width)
-        return ceil_div(groups, target.compute_units) * (height + width)
+        # x passes through LDS, so its rows cost more. aiter's 224x256 is slow for its size.
+        cost = (1.25 * height + width) * (1.1 if config["tile"] == "224x256" else 1)
+        return ceil_div(groups, target.compute_units) * cost
 
     configs: list[Config] = [{"tile": tile} for tile in ASM_TILES]
     return sorted((c for c in configs if not _hip_asm_rejects(c, problem, target)), key=rows_loaded)
