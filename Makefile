@@ -11,7 +11,7 @@ NVRTC ?= nvidia-cuda-nvrtc==13.0.* cuda-bindings==13.0.*
 JOBS ?= auto
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint test-newest-triton gpu-report llvm
+.PHONY: demo test lint test-newest-triton gpu-report refit llvm
 
 demo: .venv/installed
 	$(RUN) fp4gemm run 16 2112 7168
@@ -29,11 +29,18 @@ test-newest-triton: .venv/dev-installed .cache/aiter/fetched llvm
 	$(PIP) --upgrade --no-deps --target .cache/newest-triton triton
 	PYTHONPATH=.cache/newest-triton $(RUN) pytest -n $(JOBS) -m newest_triton tests/gfx950
 
-# Tests every route on this machine's GPU, then times them beside their peers.
+# Tests every route on this machine's GPU, then times them beside their peers, and on gfx950 the estimates.
 gpu-report: .venv/dev-installed
 	$(RUN) fp4gemm doctor
 	$(RUN) pytest -n $(JOBS) --maxprocesses 8 -m gpu --ignore tests/sim
 	$(RUN) fp4gemm bench contest llm moe --json gpu-report.json --plot gpu-report.png
+
+# Refits the clock to the published timings, and prints its errors. It takes about 20 minutes of one core.
+refit: .venv/dev-installed .cache/aiter/fetched llvm
+	test -d .cache/aiter-source || git clone --bare https://github.com/ROCm/aiter .cache/aiter-source
+	test -d .cache/flydsl || $(PIP) --no-deps --target .cache/flydsl flydsl==0.3.1
+	PYTHONPATH=.cache/flydsl $(RUN) fp4gemm.estimation.refit --aiter .cache/aiter-source \
+	  --plot docs/estimates.png --write
 
 llvm:
 	@for tool in clang-22 ld.lld-22 llvm-objdump-22 clang-format-22; do \

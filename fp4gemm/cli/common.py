@@ -65,12 +65,15 @@ def show(*things: Any) -> None:
 
 
 @contextmanager
-def progress_bars() -> Iterator[Progress]:
-    """A bar for the phase in hand, on a terminal, and a line for each phase as it ends."""
+def progress_bars(*, summaries: bool = True) -> Iterator[Progress]:
+    """A bar for the phase in hand, on a terminal, and with `summaries` a line for each phase as it ends."""
     console = Console(stderr=True)
     columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     quiet, on_screen = not console.is_terminal, sys.stdout.isatty()
-    with _Phases(*columns, console=console, disable=quiet, redirect_stdout=on_screen) as bars:
+    kind = _Phases if summaries else Progress
+    with kind(
+        *columns, transient=not summaries, console=console, disable=quiet, redirect_stdout=on_screen
+    ) as bars:
         yield bars
 
 
@@ -83,6 +86,10 @@ class _Phases(Progress):
             self.advance(task)
         self.remove_task(task)
         self.console.print(f"{description}: {total} in {time.perf_counter() - began:.1f} s", highlight=False)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def check_writable(*paths: Path | None) -> None:

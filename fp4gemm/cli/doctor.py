@@ -12,6 +12,7 @@ import typer
 
 import fp4gemm
 from fp4gemm.backends.gfx950.aiter.bridge import why_aiter_is_missing
+from fp4gemm.backends.gfx950.aiter.limits import HIP_COMPILER
 from fp4gemm.cli.common import show
 from fp4gemm.estimation.simulator import NO_TRITON, aiter_kernel_folder, why_no_aiter_kernels
 from fp4gemm.format.tensor import prepared_layout
@@ -89,6 +90,8 @@ def _hardware(device: torch.device, target: Target) -> Iterator[Finding]:
         )
     else:
         yield Finding("aiter", "imports, so hip_asm and aiter_ck can run on gfx950")
+    if target.arch == "gfx950" and (reason := HIP_COMPILER.why_missing()):
+        yield Finding("hiprtc", f"{reason}. hip_asm is passed over, and two_pass quantises with Triton")
 
 
 def _tables(target: Target) -> Iterator[Finding]:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+import fp4gemm
 from fp4gemm.backends.registry import named_target
 from fp4gemm.backends.route import Choice
 from fp4gemm.cli.common import (
@@ -22,10 +23,9 @@ from fp4gemm.cli.common import (
     show,
     typed_problem,
 )
-from fp4gemm.cli.simulation import compiled_launches
-from fp4gemm.estimation.simulator import why_no_aiter_kernels
+from fp4gemm.cli.simulation import compiled_call
 from fp4gemm.format.tensor import prepared_layout
-from fp4gemm.problem import MoeProblem, Problem, chunk_tokens
+from fp4gemm.problem import MoeProblem, chunk_tokens
 from fp4gemm.routing.explain import explain_decision
 from fp4gemm.routing.table.files import active_rows, overlay_path
 from fp4gemm.routing.table.format import check_architecture, describe_choice, label
@@ -33,7 +33,6 @@ from fp4gemm.routing.table.ranges import describe_sizes
 from fp4gemm.target import target_of
 from fp4gemm.testing.machine import default_device
 
-_LARGEST_OPERAND = 1 << 33
 _MOST_NEARBY_ROWS = 8
 
 
@@ -59,7 +58,7 @@ def explain(
     bias: Annotated[bool, typer.Option("--bias", help="The call has a bias.")] = False,
     aiter: Annotated[bool, typer.Option(help="Take aiter to be installed.")] = True,
     kernels: Annotated[
-        bool, typer.Option(help="For gfx950, compile the kernels and show their size.")
+        bool, typer.Option(help="For gfx950, compile the kernels and show their size and estimate.")
     ] = True,
     as_json: AsJson = False,
 ) -> None:
@@ -79,7 +78,7 @@ def explain(
 
     answer = explain_decision(problem, target, active_rows(overlay_path()))
     if kernels and target.arch == "gfx950":
-        answer |= _compiled(problem, Choice(answer["route"], answer["config"], answer["form"]))
+        answer |= compiled_call(problem, Choice(answer["route"], answer["config"], answer["form"]))
     if as_json:
         typer.echo(json.dumps(answer, indent=1))
         return
@@ -87,24 +86,6 @@ def explain(
     show(f"{problem.op} {label(problem)}{chunk}, {precision}, {problem.layout} layout, on {target.arch}")
     _show_decision(answer)
     _show_kernels(answer)
-
-
-def _compiled(problem: Problem, choice: Choice) -> dict[str, Any]:
-    reasons = {
-        "torch": "this route has no kernels of its own",
-        "aiter_ck": "aiter compiles them, on the GPU's machine",
-        "hip_asm": why_no_aiter_kernels(),
-    }
-    reason = reasons.get(choice.route)
-    m, n, k = problem.m * getattr(problem, "top_k", 1), problem.n, problem.k
-    if max(m * n, m * k, n * k * getattr(problem, "experts", 1)) > _LARGEST_OPERAND:
-        reason = "the operands are too large to set aside here"
-    if reason is None:
-        try:
-            return {"kernels": compiled_launches(problem, choice)}
-        except ImportError as error:
-            reason = str(error)
-    return {"kernels": None, "why_no_kernels": reason}
 
 
 def _show_decision(answer: dict[str, Any]) -> None:
@@ -144,12 +125,16 @@ def _show_kernels(answer: dict[str, Any]) -> None:
     units = named_target("gfx950").compute_units
     for kernel in answer["kernels"] or ():
         groups, counts = kernel["workgroups"], kernel["k_loop"] or kernel["whole_kernel"]
+        timed = fp4gemm.sim.KernelEstimate(kernel["kernel"], kernel["estimate"]["causes"], kernel["resident"])
         show(
             f"  {kernel['kernel']}\n"
             f"    {kernel['vgprs']} VGPRs, {kernel['sgprs']} SGPRs, {kernel['spills']} spills, "
             f"{kernel['lds_bytes']} bytes of LDS\n"
             f"    {groups} workgroups of {kernel['waves_per_workgroup']} waves for {units} CUs "
-            f"({groups / units:.2f} each)\n"
+            f"({groups / units:.2f} each, and {kernel['resident']} fit at once)\n"
             f"    {'K loop' if kernel['k_loop'] else 'no K loop; in all'}: {counts['total']} instructions, "
-            f"{counts['mfma']} MFMA, {counts['valu']} VALU, {counts['loads']} loads, {counts['lds']} LDS"
+            f"{counts['mfma']} MFMA, {counts['valu']} VALU, {counts['loads']} loads, {counts['lds']} LDS\n"
+            f"    {timed}"
         )
+    if estimate := answer.get("estimate"):
+        show(f"estimate: {estimate['us']:.1f} us ({fp4gemm.sim.ClockError(**estimate['error'])})")

@@ -1,26 +1,27 @@
-"""`fp4gemm routes check` and `fp4gemm routes diff`."""
+"""`fp4gemm routes`, with its `check` and `import`."""
 
-import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import fp4gemm
-from fp4gemm.cli.common import AsJson, show
+from fp4gemm.cli.common import check_writable, counted, show
+from fp4gemm.cli.diff import diff
 from fp4gemm.cli.explain import explain
 from fp4gemm.estimation.simulator import simulator
+from fp4gemm.files import write_atomically
 from fp4gemm.routing.table.checks import row_notes
-from fp4gemm.routing.table.diff import Change, changes
-from fp4gemm.routing.table.files import read_rows, shipped_rows, table_paths
-from fp4gemm.routing.table.format import MOST_FAULTS, TableError, describe_choice, label
-from fp4gemm.routing.table.ranges import describe_sizes
+from fp4gemm.routing.table.files import read_rows, table_paths
+from fp4gemm.routing.table.format import MOST_FAULTS, TableError, label
 from fp4gemm.routing.table.row import Row
 from fp4gemm.testing.cases import WrongResultError
 from fp4gemm.testing.cut_down import check_trial, cut_trials, row_choices
+from fp4gemm.tune.aiter_rows import HEADING, overlay_text, read_tuned_gemms
 
-routes_app = typer.Typer(no_args_is_help=True, help="Explain, check and compare route tables.")
+routes_app = typer.Typer(no_args_is_help=True, help="Explain, check, compare and import route tables.")
 routes_app.command()(explain)
+routes_app.command()(diff)
 
 
 @routes_app.command()
@@ -42,8 +43,8 @@ def check(
         notes = list(row_notes(rows))
         for note in notes[:MOST_FAULTS]:
             show(note)
-        changed = f"; the config of {_count(len(notes), 'row')} is changed before it runs" if notes else ""
-        show(f"{path}: {_count(len(rows), 'row')}, no faults in the table{changed}")
+        changed = f"; the config of {counted(len(notes), 'row')} is changed before it runs" if notes else ""
+        show(f"{path}: {counted(len(rows), 'row')}, no faults in the table{changed}")
         failed |= simulate and not _simulate(rows)
     raise typer.Exit(int(failed))
 
@@ -62,60 +63,37 @@ def _simulate(rows: list[Row]) -> bool:
                 failures += 1
             else:
                 show(f"{row.origin}: {row.route} is right on {', '.join(label(p) for p, _ in trials)}")
-    show(f"simulated {_count(len(runnable), 'row')}, of which {failures} failed")
+    show(f"simulated {counted(len(runnable), 'row')}, of which {failures} failed")
     if skipped := len(rows) - len(runnable):
-        show(f"not run: {_count(skipped, 'row')} of other architectures, or for aiter_ck")
+        show(f"not run: {counted(skipped, 'row')} of other architectures, or for aiter_ck")
     return not failures
 
 
-@routes_app.command()
-def diff(
-    old: Path,
-    new: Path,
-    overlay: Annotated[bool, typer.Option("--overlay", help="Lay both over the shipped table.")] = False,
-    as_json: AsJson = False,
+@routes_app.command("import")
+def import_rows(
+    file: Annotated[Path, typer.Argument(help="aiter's a4w4_blockscale_tuned_gemm.csv, or one like it.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The overlay to write.")],
+    force: Annotated[bool, typer.Option("--force", help="Replace a file that no import wrote.")] = False,
 ) -> None:
-    """List every shape whose route or config differs between two tables."""
-    below = shipped_rows() if overlay else []
-    # The old table may be the broken one that the change mends.
-    found = changes([*read_rows(old, check=False), *below], [*read_rows(new), *below])
-    records = [_change_record(change) for change in found]
-    if as_json:
-        typer.echo(json.dumps(records, indent=1))
-        return
-    for change in found:
-        row, layout = change.row, f" layout={change.layout}" if change.layout else ""
-        show(f"{row.arch} {row.op} {row.precision} {describe_sizes(change.sizes)}{layout}")
-        show(f"  - {_describe_side(change, change.old)}\n  + {_describe_side(change, change.new)}")
+    """Turn aiter's tuned a4w4 GEMM table into an overlay of hip_asm rows."""
+    check_writable(output)
+    lines = read_tuned_gemms(file)
+    if not force and output.is_file() and output.stat().st_size:
+        with output.open("rb") as earlier:
+            if earlier.read(len(HEADING)) != HEADING.encode():
+                raise ValueError(f"{output} was not written by an import; --force replaces it")
+    left_out = [line for line in lines if line.left_out]
+    if left_out:
+        show(
+            "\n".join(
+                f"{file}:{x.line}: left out {'x'.join(map(str, x.sizes))}: {x.left_out}" for x in left_out
+            )
+        )
+    if not (kept := [line for line in lines if not line.left_out]):
+        raise ValueError(f"{file}: no line gives a row for hip_asm, so nothing is written")
+    write_atomically(output, overlay_text(kept))
+    show(f"wrote {counted(len(kept), 'row')} to {output}, and left out {len(left_out)}")
     show(
-        f"{_count(len(found), 'range')} of shapes changed"
-        if found
-        else "no shape changes its route or config"
+        "aiter's tuner times no quantiser and none of fp4gemm's other routes, which often win at small M. "
+        f"To use the rows, set FP4GEMM_ROUTES to {output.resolve()}"
     )
-
-
-def _describe_side(change: Change, row: Row | None) -> str:
-    if row:
-        time = f", {row.measurement['us']} us" if "us" in row.measurement else ""
-        return f"{describe_choice(row.route, row.config)} ({row.origin}, {row.source}{time})"
-    ends = dict.fromkeys(describe_choice(choice.route, choice.config) for choice in change.rule_choices())
-    return f"{' up to '.join(ends)} (the rule)"
-
-
-def _change_record(change: Change) -> dict[str, Any]:
-    def side(row: Row | None) -> dict[str, Any]:
-        choice = row or change.rule_choices()[0]
-        return {"route": choice.route, "config": choice.config, "row": row and row.origin}
-
-    section = {name: getattr(change.row, name) for name in ("arch", "op", "precision")}
-    return {
-        **section,
-        "layout": change.layout,
-        **change.sizes,
-        "old": side(change.old),
-        "new": side(change.new),
-    }
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

@@ -11,6 +11,7 @@ import typer
 
 import fp4gemm
 from fp4gemm.cli.common import DType, Experts, Precision, SizeK, SizeM, SizeN, Ties, TopK, show, typed_problem
+from fp4gemm.estimation.calls import estimate_of
 from fp4gemm.estimation.simulator import simulator
 from fp4gemm.format.tensor import prepared_layout
 from fp4gemm.ops.planning import decide_here
@@ -46,7 +47,8 @@ def run(
     if simulate and wanted == "aiter_ck":
         raise ValueError("the simulator cannot run aiter_ck, whose kernels aiter builds on the GPU's machine")
 
-    with simulator(fetch_aiter=wanted == "hip_asm") if simulate else contextlib.nullcontext() as simulated:
+    block = simulator(clock=True, fetch_aiter=wanted == "hip_asm") if simulate else contextlib.nullcontext()
+    with block as simulated:
         decision = decide_here(problem, target_of(device), route)
         where = (
             "gfx950, simulated"
@@ -67,7 +69,7 @@ def run(
             raise typer.Exit(1) from None
     rounding = (exact.to(problem.dtype).float() - exact).norm() / exact.norm()
     show(f"error: {errors.overall:.2e} against float64 (rounding to {dtype} alone gives {rounding:.2e}): ok")
-    show(f"time: {_describe_run(simulated) if simulate else _describe_time(case, route)}")
+    show(f"time: {_describe_run(simulated, problem.op) if simulate else _describe_time(case, route)}")
 
 
 def _check_fits(problem: Problem, device: torch.device) -> None:
@@ -93,11 +95,12 @@ def _describe_time(case: Case, route: str | None) -> str:
     return f"{(time.perf_counter() - began) * 1e3:.2f} ms (one call)"
 
 
-def _describe_run(simulated: Any) -> str:
+def _describe_run(simulated: Any, op: str) -> str:
     lines = [
         f"  {launch.name}: {launch.instructions.total():,} wave instructions "
         f"({launch.instructions.mfma:,} MFMA, {launch.instructions.valu:,} VALU), "
-        f"{launch.bytes_read():,} bytes read, {launch.bytes_written():,} written"
+        f"{launch.bytes_read():,} bytes read, {launch.bytes_written():,} written\n    {launch.estimate}"
         for launch in simulated.launches
     ]
-    return "\n".join(["none, as the simulator counts work and knows nothing of time", *lines])
+    total = estimate_of(simulated, op)
+    return "\n".join([f"none measured; the estimate is {total.us:.1f} us ({total.error})", *lines])

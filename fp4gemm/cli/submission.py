@@ -54,6 +54,7 @@ def check(
         int | None, typer.Option(min=1, max=86400, help="Seconds for all shapes.", show_default="the board's")
     ] = None,
     kernelguard: Annotated[bool, typer.Option(help="Run kernelguard, the server's pre-check.")] = True,
+    estimate: Annotated[bool, typer.Option(help="In the simulator, estimate the benchmarks' times.")] = True,
 ) -> None:
     """Apply the server's rules, then run the board's shapes against the torch definition.
 
@@ -63,6 +64,6 @@ def check(
     from fp4gemm.leaderboard.checking import CheckOptions, check_submission
 
     named = BOARDS[board] if board else None
-    options = CheckOptions(named, only, repeats, seed, simulate, time_limit, kernelguard)
+    options = CheckOptions(named, only, repeats, seed, simulate, time_limit, kernelguard, estimate)
     if not check_submission(file, options, typer.echo):
         raise typer.Exit(1)

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
+import fp4gemm
 from fp4gemm.backends.registry import backends_for, named_target
-from fp4gemm.bench.report import RESULTS_VERSION, figure, geomean, shape_of
+from fp4gemm.bench.report import RESULTS_VERSION, figure, geomean, plain_table, shape_of
 from fp4gemm.cli.common import (
     Jobs,
     Load,
@@ -20,17 +21,22 @@ from fp4gemm.cli.common import (
     show,
     with_each_m,
 )
+from fp4gemm.estimation.calls import ARCH, why_no_estimate
+from fp4gemm.estimation.simulator import simulator
 from fp4gemm.format.rounding import Rounding
-from fp4gemm.problem import Problem
+from fp4gemm.problem import MoeProblem, Problem, chunk_tokens
 from fp4gemm.routing.table.files import overlay_path, table_paths
 from fp4gemm.routing.table.format import check_architecture, describe_choice, label, unknown_name
 from fp4gemm.target import Target
 from fp4gemm.testing.machine import describe_machine, gpu_target
 from fp4gemm.testing.shapes import SUITES, named_problems
 from fp4gemm.testing.workers import DEFAULT_JOBS
+from fp4gemm.tune.estimated import EstimatedRun, EstimatingRunner
 from fp4gemm.tune.run import TuningRun
 from fp4gemm.tune.search import tunable_routes
 from fp4gemm.tune.trials import TrialRunner
+
+_CANDIDATES_SHOWN = 5
 
 
 def tune(
@@ -57,6 +63,9 @@ def tune(
         float, typer.Option(min=0, help="Start no such round after this many seconds.")
     ] = math.inf,
     min_gain: Annotated[float, typer.Option(min=0, max=99, help="Percent that a new row must gain.")] = 2,
+    estimate: Annotated[
+        bool, typer.Option("--estimate", help="Tune gfx950 by the simulator's estimates. Needs no GPU.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Measure, and change no table.")] = False,
     fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume a stopped run.")] = False,
     count: Annotated[
@@ -77,13 +86,19 @@ def tune(
         problems = [replace(problem, precision=str(each)) for problem in problems for each in precision]
     if bucket:
         problems = [replace(problem, m=1 << (problem.m - 1).bit_length()) for problem in problems]
-    target = _target(count)
+    if estimate and count not in (None, ARCH):
+        raise ValueError(f"--estimate is for {ARCH} alone, and --count names {count}")
+    target = _target(ARCH if estimate else count)
     problems = _for_routes(problems, route or [], target)
-    runner = TrialRunner(target, load=str(load), jobs=jobs or DEFAULT_JOBS, timeout=timeout)
-    machine = {} if count else describe_machine()
-    run = TuningRun(
-        table, target, machine, runner, route or (), min_gain / 100, cover or bucket, dry_run, rounds, budget
-    )
+    crew: dict[str, Any] = {"load": str(load), "jobs": jobs or DEFAULT_JOBS, "timeout": timeout}
+    settings = route or (), min_gain / 100, cover or bucket, dry_run, rounds, budget
+    run: TuningRun
+    if estimate and not count:
+        machine = _ready_clock(problems, route or [])
+        run = EstimatedRun(table, target, machine, EstimatingRunner(target, **crew), *settings)
+    else:
+        machine = {} if count else describe_machine()
+        run = TuningRun(table, target, machine, TrialRunner(target, **crew), *settings)
     if count:
         for search in run.plan(problems):
             shape = f"{label(search.problem)} {search.problem.precision}"
@@ -100,7 +115,7 @@ def tune(
                 save_json(
                     json_file, {"kind": "tune", "version": RESULTS_VERSION, **machine, "results": records}
                 )
-            _show_record(record)
+            (_show_estimated if estimate else _show_record)(record)
     _show_summary(records, run)
     if any(record["chosen"] is None for record in records):
         raise typer.Exit(1)
@@ -115,6 +130,20 @@ def _target(arch: str | None) -> Target:
         if reason := need.why_missing():
             target = target.lacking(need.name, reason)
     return target
+
+
+def _ready_clock(problems: list[Problem], routes: list[str]) -> dict[str, str]:
+    """Fails now for what would fail every candidate. Returns what stands for the machine in the results."""
+    for problem in problems:
+        m = min(problem.m, chunk_tokens(problem.top_k)) if isinstance(problem, MoeProblem) else problem.m
+        if reason := why_no_estimate(replace(problem, m=m), "aiter_ck" if "aiter_ck" in routes else None):
+            raise ValueError(f"{label(problem)} has no estimate: {reason}")
+    with simulator(fetch_aiter=any(p.op == "linear" and p.precision == "a4w4" for p in problems)):
+        from fp4gemm.sim.toolchain import find_tool
+
+        find_tool("llvm-objdump")
+    errors = "; ".join(f"for {op}, {error}" for op, error in fp4gemm.sim.CLOCK_ERRORS.items())
+    return {"times": f"estimates, not measurements; {errors}"}
 
 
 def _for_routes(problems: list[Problem], routes: list[str], target: Target) -> list[Problem]:
@@ -137,6 +166,34 @@ def _show_record(record: dict[str, Any]) -> None:
         line += f", {figure(chosen['us'])} us ({times}; {len(candidates)} tried)"
         line += f": {describe_choice(chosen['route'], chosen['config'])}"
     show(line)
+    _show_failures(candidates)
+
+
+def _show_estimated(record: dict[str, Any]) -> None:
+    candidates, chosen = record["candidates"], record["chosen"]
+    verdict = record["verdict"] + " earlier" * ("resumed" in record)
+    reasons = {
+        "measured": "an estimate never displaces a measured row",
+        "published": "a published row gives way only to a gain beyond the clock's error at p90",
+        "estimated": "no gain is past --min-gain",
+    }
+    verdict += f", as {reasons[record['kept_source']]}" if record["kept_source"] else ""
+    columns = "", "estimate, us", "VGPRs", "LDS bytes", "bound by", "route"
+    table = plain_table("", *columns, left=columns[-2:])
+    for place, entry in enumerate(each for each in candidates if each["us"]):
+        roles = [r for r in ("chosen", "before", "rule") if record[r] and record[r].items() <= entry.items()]
+        if roles or place < _CANDIDATES_SHOWN:
+            sizes = str(entry["vgprs"]), str(entry["lds_bytes"])
+            route = describe_choice(entry["route"], entry["config"])
+            table.add_row(", ".join(roles), figure(entry["us"]), *sizes, entry["bound"], route)
+    error = fp4gemm.sim.CLOCK_ERRORS[record["op"]]
+    show(f"{shape_of(record)} {record['precision']}: {verdict}; {len(candidates)} estimated ({error})")
+    if chosen:
+        show(table)
+    _show_failures(candidates)
+
+
+def _show_failures(candidates: list[dict[str, Any]]) -> None:
     failed = [candidate for candidate in candidates if "failure" in candidate]
     for candidate in failed[:3]:
         cause = " ".join(candidate["failure"].split())[:300]
@@ -150,7 +207,10 @@ def _show_summary(records: list[dict[str, Any]], run: TuningRun) -> None:
         these = [record for record in records if (record["op"], record["precision"]) == (op, precision)]
         ratios = [r["rule"]["us"] and r["rule"]["us"] / r["best"]["us"] for r in these]
         if mean := geomean(ratios):
-            show(f"{op} {precision}: rule / best is {mean:.3f} in geomean, and {max(ratios):.2f} at most")
+            how = ", by estimate" * isinstance(run, EstimatedRun)
+            show(
+                f"{op} {precision}{how}: rule / best is {mean:.3f} in geomean, and {max(ratios):.2f} at most"
+            )
     written = sum(record["verdict"] in ("added", "replaced") for record in records)
     show(f"rows {'that a real run would write' if run.dry_run else 'written'} to {run.table}: {written}")
     in_use = {path.resolve() for path in table_paths()}

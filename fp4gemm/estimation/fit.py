@@ -12,7 +12,6 @@ from scipy.optimize import least_squares
 from fp4gemm.sim.clock.chip import Chip
 from fp4gemm.sim.clock.estimate import critical_path, mfma_ns, throttled
 from fp4gemm.sim.clock.records import Trace
-from fp4gemm.sim.clock.replay import CAUSES
 
 _ROUNDS = 3
 _OUTLIER = 0.05  # errors past this count linearly: some published times are of a slower chip, or a bad day
@@ -28,10 +27,10 @@ class Fit:
 
     def collect_paths(self, chip: Chip) -> None:
         counts = np.zeros((len(self.traces), len(chip) + 1))
-        columns = {cause: Chip._fields.index(constant) for cause, constant in CAUSES.items()}
+        columns = [*Chip._fields, None]
         for row, trace in zip(counts, self.traces, strict=True):
-            for cause, ns in critical_path(trace, chip).items():
-                row[columns.get(cause, -1)] += ns
+            for (_, constant), ns in critical_path(trace, chip).items():
+                row[columns.index(constant)] += ns
         self.paths.append(counts / [*chip, 1])
 
     def to_all(self) -> Chip:

@@ -16,6 +16,8 @@ from fp4gemm.sim.clock.records import Trace
 from fp4gemm.sim.standins.aiter_launcher import gemm_a4w4_asm
 
 TIMINGS = Path(__file__).with_name("timings")
+_COPIES = 101  # of the operands, which aiter's harness takes in turn
+_INFINITY_CACHE_BYTES = 256 << 20
 
 
 class Timing(NamedTuple):
@@ -46,4 +48,6 @@ def asm_timings(rows: list[dict[str, str]]) -> Iterator[Timing]:
             a, b, a_scales, b_scales = (blank_bytes(*shape) for shape in shapes)
             out = torch.empty(m, n, dtype=torch.bfloat16)
             gemm_a4w4_asm(a, b, a_scales, b_scales, out, asm_kernel_name(row["tile"]))
-            yield Timing(sizes, row["tile"], float(row["us"]), take_traces(run))
+            operands = sum(tensor.nbytes for tensor in (a, b, a_scales, b_scales, out))
+            traces = [t._replace(warm=_COPIES * operands <= _INFINITY_CACHE_BYTES) for t in take_traces(run)]
+            yield Timing(sizes, row["tile"], float(row["us"]), traces)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from fp4gemm.leaderboard.boards import Board, shape_label
+from fp4gemm.leaderboard.estimating import estimate_submission
 from fp4gemm.leaderboard.harness import board_cases, run_cases
 from fp4gemm.leaderboard.rules import RulesBroken, check_rules, imports_fp4gemm, read_submission
 from fp4gemm.leaderboard.trials import ShapeResult, SubmissionFailed, TrialSettings
@@ -28,6 +29,7 @@ class CheckOptions(NamedTuple):
     simulate: bool
     time_limit_s: int | None
     kernelguard: bool
+    estimate: bool = True
 
 
 def check_submission(path: Path, options: CheckOptions, echo: Echo) -> bool:
@@ -44,6 +46,8 @@ def check_submission(path: Path, options: CheckOptions, echo: Echo) -> bool:
     except SubmissionFailed as failure:
         echo(f"FAIL: {failure}")
         return False
+    if options.estimate and options.only != "test" and _is_simulated(options) and not imports_fp4gemm(source):
+        _report_estimates(source, board, echo)
     if imports_fp4gemm(source):
         echo(
             f"FAIL: the results are right, but the server cannot run {path}: it imports fp4gemm, which the "
@@ -91,6 +95,22 @@ def _run_and_report(source: str, board: Board, options: CheckOptions, echo: Echo
         echo(f"cold start: {reports[-1].cold_start_s:.1f} s (the import and every first call, caches empty)")
     if times_us := [report.result.time_us for report in reports if report.result.time_us is not None]:
         echo(f"geomean: {statistics.geometric_mean(times_us):.2f} us")
+
+
+def _report_estimates(source: str, board: Board, echo: Echo) -> None:
+    echo(
+        "Estimates of the kernels' time at full size. They leave out the harness's overhead and any torch op."
+    )
+    totals = []
+    for problem, estimate in zip(
+        board.benchmarks, estimate_submission(source, board.benchmarks), strict=False
+    ):
+        if isinstance(estimate, str):
+            echo(f"  {shape_label(problem)} has no estimate: {estimate}")
+            return
+        echo(textwrap.indent(f"{shape_label(problem)}, {estimate}", "  "))
+        totals.append(estimate.us)
+    echo(f"  The estimates' geometric mean is {statistics.geometric_mean(totals):.1f} us. It is not a score.")
 
 
 def _times(result: ShapeResult) -> str:

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 
 from fp4gemm.format.layouts import Packed, shuffle_scales
-from fp4gemm.format.rounding import NAN_SCALE, Rounding
+from fp4gemm.format.rounding import BLOCK, NAN_SCALE, Rounding
 from fp4gemm.format.tensor import MXFP4Tensor, quantize
 from fp4gemm.leaderboard.entries import BoardInput
 from fp4gemm.problem import LinearOperands, LinearProblem, MoeOperands, MoeProblem, Problem
 from fp4gemm.reference import build_torch_linear, build_torch_moe
 from fp4gemm.target import target_of
+from fp4gemm.testing.cases import draw_routing
 
 # The board's MoE weights step their scale up from a mantissa of 1.5, and these from just above it.
 MOE_WEIGHT_ROUNDING = Rounding(scale="rceil")
@@ -49,17 +50,6 @@ def _draw_moe(problem: MoeProblem, generator: torch.Generator) -> Trial:
         quantize(_normal(generator, problem.experts, n, k).div_(math.sqrt(k)), rounding=MOE_WEIGHT_ROUNDING)
         for n, k in ((2 * inter, hidden), (hidden, inter))
     ]
-    config = {
-        "d_hidden": hidden,
-        "d_expert": inter,
-        "d_hidden_pad": hidden,
-        "d_expert_pad": inter,
-        "n_routed_experts": routed,
-        "n_shared_experts": 1,
-        "n_experts_per_token": problem.top_k - 1,
-        "total_top_k": problem.top_k,
-        "bs": tokens,
-    }
     expected = torch.empty_like(x)
     operands = MoeOperands(x, gate_up, down, topk_weights, topk_ids)
     build_torch_moe(problem, target_of(x.device))(operands, expected)
@@ -67,7 +57,44 @@ def _draw_moe(problem: MoeProblem, generator: torch.Generator) -> Trial:
     weights = [
         part for form in (_plain, _shuffled) for pair in zip(*map(form, banks), strict=True) for part in pair
     ]
-    return Trial((x, *weights, topk_weights, topk_ids, config), expected)
+    return Trial((x, *weights, topk_weights, topk_ids, _moe_config(problem)), expected)
+
+
+def blank_input(problem: Problem) -> BoardInput:
+    """A tuple of the same shapes and types that holds only a routing, and so costs no memory."""
+    x = torch.empty(problem.m, problem.k, dtype=torch.bfloat16)
+    if isinstance(problem, LinearProblem):
+        (codes, _), shuffled = _blank_forms(problem.n, problem.k)
+        return x, x.new_empty(problem.n, problem.k), codes, *shuffled
+    banks = [
+        _blank_forms(problem.experts, *shape)
+        for shape in ((2 * problem.n, problem.k), (problem.k, problem.n))
+    ]
+    weights = [bank[form][part] for form in (0, 1) for part in (0, 1) for bank in banks]
+    return x, *weights, *draw_routing(problem, "even", torch.Generator().manual_seed(0)), _moe_config(problem)
+
+
+def _blank_forms(*shape: int) -> list[list[torch.Tensor]]:
+    """A weight's codes and scales, plain and shuffled."""
+    parts = (
+        torch.empty(*shape[:-1], shape[-1] // per, dtype=torch.uint8, device="meta") for per in (2, BLOCK)
+    )
+    weight = MXFP4Tensor.from_packed(*parts)
+    return [[torch.empty_like(part, device="cpu") for part in form(weight)] for form in (_plain, _shuffled)]
+
+
+def _moe_config(problem: MoeProblem) -> dict[str, int]:
+    return {
+        "d_hidden": problem.k,
+        "d_expert": problem.n,
+        "d_hidden_pad": problem.k,
+        "d_expert_pad": problem.n,
+        "n_routed_experts": problem.experts - 1,
+        "n_shared_experts": 1,
+        "n_experts_per_token": problem.top_k - 1,
+        "total_top_k": problem.top_k,
+        "bs": problem.m,
+    }
 
 
 def _normal(generator: torch.Generator, *shape: int) -> torch.Tensor:

@@ -1,9 +1,6 @@
 """The problems to time: named suites, shapes as typed, and CSV files of them."""
 
-import contextlib
-import csv
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +9,9 @@ from fp4gemm.ops.checks import LARGEST_SIZE
 from fp4gemm.ops.moe import MOST_EXPERTS
 from fp4gemm.precision import PRECISIONS
 from fp4gemm.problem import LinearProblem, MoeProblem, Problem
-from fp4gemm.routing.table.format import SIZE_NAMES, clipped, unknown_name
+from fp4gemm.routing.table.format import SIZE_NAMES, unknown_name
 from fp4gemm.routing.table.ranges import size_step
+from fp4gemm.testing.csv_files import read_csv, whole_number
 
 # GPT-OSS's QKV projection, DeepSeek-R1's second query projection and Llama 3 8B's down projection.
 _SWEPT_LAYERS = ((5120, 2880), (24576, 1536), (4096, 14336))
@@ -48,9 +46,6 @@ SUITES: dict[str, list[Problem]] = {
     "sweep": [LinearProblem(m, n, k) for n, k in _SWEPT_LAYERS for m in _SWEPT_M],
     "moe-sweep": [MoeProblem(m, *layer) for layer in _SWEPT_EXPERTS for m in _SWEPT_TOKENS],
 }
-_COMMENT = r"#(?![A-Z]{1,5}[/!?])"  # but not a spreadsheet's #N/A or #REF!
-# aiter's names for the sizes of a MoE layer.
-_CSV_ALIASES = {"token": "m", "inter_dim": "n", "model_dim": "k", "expert": "experts", "topk": "top_k"}
 
 
 def checked_problem(sizes: dict[str, int], precision: str = "a4w4") -> Problem:
@@ -86,71 +81,12 @@ def named_problems(name: str) -> list[Problem]:
 
 def read_shapes(path: Path) -> list[Problem]:
     """The distinct problems in one of aiter's untuned CSV files, or in a file of recorded misses."""
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            lines = file.readlines()
-    except UnicodeDecodeError:
-        raise ValueError(f"{path}: this is not UTF-8 text; save it as 'CSV UTF-8'") from None
-    starts = [(start, delimiter) for delimiter in ",;\t" for start in _header_line(lines, delimiter)]
-    if not starts:
-        raise ValueError(
-            f"{path}: no header names the columns M,N,K (or token,model_dim,inter_dim,expert,topk)"
-        )
-    start, delimiter = min(starts)
-    # Strict, or a stray quote would swallow the shapes below it.
-    records = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    header: list[str] = []
-    number, problems = start + 1, []
-    try:
-        for record in records:
-            cells = [cell.strip() for cell in record]
-            if names := _column_names(cells):
-                header = names
-            elif any(cells) and not re.match(_COMMENT, cells[0]):
-                problems.append(_csv_problem(header, cells))
-            number = start + records.line_num + 1
-    except csv.Error as error:
-        raise ValueError(
-            f"{path}:{number}: a quoted value does not end where its cell does ({error})"
-        ) from None
-    except ValueError as error:
-        raise ValueError(f"{path}:{number}: {clipped(error)}") from None
-    if not problems:
-        raise ValueError(f"{path}: there are no shapes under the header")
-    return list(dict.fromkeys(problems))
+    columns = "M,N,K (or token,model_dim,inter_dim,expert,topk)"
+    return list(dict.fromkeys(read_csv(path, _csv_problem, columns)))
 
 
-def _header_line(lines: list[str], delimiter: str) -> Iterator[int]:
-    """The index of the header's first line, if one with this delimiter comes before any shape."""
-    records, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
-    with contextlib.suppress(csv.Error):
-        for cells in records:
-            if _column_names(cells):
-                yield start
-                return
-            if len(cells) > 1 and all(cell.strip().isdigit() for cell in cells):
-                return
-            start = records.line_num
-
-
-def _column_names(cells: list[str]) -> list[str] | None:
-    """The cells as the names of columns, if they are a header."""
-    words = (re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in cells)
-    names = [_CSV_ALIASES.get(word, word) for word in words]
-    return names if {"m", "n", "k"} <= {*names} else None
-
-
-def _csv_problem(header: list[str], cells: list[str]) -> Problem:
-    if any(cells[len(header) :]):
-        raise ValueError(f"this line has {len(cells)} values, and the header names {len(header)}")
+def _csv_problem(line: int, header: list[str], cells: list[str]) -> Problem:
     values = dict(zip(header, cells, strict=False))
-    sizes = {}
-    for name in SIZE_NAMES["moe" if values.get("experts") or values.get("top_k") else "linear"]:
-        if header.count(name) > 1:
-            raise ValueError(f"the header has two columns for {name.upper()}")
-        # As a spreadsheet may write it. 2.000 is refused, since some write two thousand so.
-        text = values.get(name, "")
-        if not re.fullmatch(r"[0-9]{1,15}(\.00?|(\.[0-9]+)?[eE]\+?0?[0-9])?", text) or float(text) % 1:
-            raise ValueError(f"{name.upper()} is {text!r}; it must be a whole number, with no separators")
-        sizes[name] = int(float(text))
+    names = SIZE_NAMES["moe" if values.get("experts") or values.get("top_k") else "linear"]
+    sizes = {name: whole_number(header, values, name) for name in names}
     return checked_problem(sizes, values.get("precision", "").lower() or "a4w4")

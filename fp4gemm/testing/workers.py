@@ -93,16 +93,21 @@ class WorkerPool:
         self, function: Callable[[Job], object], jobs: Sequence[Job], timeout: float
     ) -> Iterator[tuple[Job, CallFailedError | None]]:
         """Each job as it ends, with its failure if it had one."""
+        return ((job, failure) for job, _, failure in self.results(function, jobs, timeout))
 
-        def attempt(job: Job) -> tuple[Job, CallFailedError | None]:
+    def results(
+        self, function: Callable[[Job], object], jobs: Sequence[Job], timeout: float
+    ) -> Iterator[tuple[Job, Any, CallFailedError | None]]:
+        """The same, with what the function returned."""
+
+        def attempt(job: Job) -> tuple[Job, Any, CallFailedError | None]:
             worker = self._idle.get()
             try:
-                worker.call(function, job, timeout=timeout)
+                return job, worker.call(function, job, timeout=timeout), None
             except CallFailedError as failure:
-                return job, failure
+                return job, None, failure
             finally:
                 self._idle.put(worker)
-            return job, None
 
         threads = ThreadPoolExecutor(len(self._crew))
         try:

@@ -25,8 +25,8 @@ from fp4gemm.target import Target
 from fp4gemm.tune.search import (
     Search,
     add_variations,
+    exact_row,
     hold_finals,
-    measured_row,
     plan_search,
     search_record,
     try_candidate,
@@ -59,8 +59,7 @@ class TuningRun:
         return self.table.with_name(f"{self.table.name}.tuning")
 
     def plan(self, problems: Sequence[Problem]) -> list[Search]:
-        is_shipped = self.table.resolve() == SHIPPED_TABLE.resolve()
-        rows = [*self._own_rows(), *([] if is_shipped else shipped_rows())]
+        rows = self._rows()
         routed = dict.fromkeys(map(self._as_routed, problems))
         # Problems of one weight follow each other, so that it is drawn once.
         ordered = sorted(routed, key=lambda p: (p.op, label(replace(p, m=1)), p.m))
@@ -80,10 +79,9 @@ class TuningRun:
                 batch = waiting[start : start + _BATCH]
                 self._explore(batch, progress, deadline)
                 for search in progress.track(batch, description="finals"):
-                    hold_finals(search, self.runner)
-                    chosen = winner(search, self.min_gain)
+                    chosen = self._choose(search)
                     verdict = self._settle(search, chosen, [other.problem for other in searches])
-                    record = search_record(search, chosen, verdict)
+                    record = self._record(search, chosen, verdict)
                     if chosen is not None:
                         finished[self._key(search.problem)] = record
                         self._write_journal(finished)
@@ -113,10 +111,23 @@ class TuningRun:
         for search, choice in progress.track(built, description="timing"):
             try_candidate(search, choice, self.runner)
 
+    def _choose(self, search: Search) -> Choice | None:
+        hold_finals(search, self.runner)
+        return winner(search, self.min_gain)
+
+    def _row(self, search: Search, chosen: Choice) -> Row:
+        row = exact_row(search.problem, chosen, self.target.arch)
+        return replace(
+            row, source="measured", measurement={"us": round(search.us(chosen) or 0, 2), **self.machine}
+        )
+
+    def _record(self, search: Search, chosen: Choice | None, verdict: str) -> dict[str, Any]:
+        return search_record(search, chosen, verdict)
+
     def _settle(self, search: Search, chosen: Choice | None, problems: list[Problem]) -> str:
         if chosen is None:
             return "failed"
-        row = measured_row(search, chosen, self.target.arch, self.machine)
+        row = self._row(search, chosen)
         # A row cannot name the portable form of a route that has a native one.
         if (chosen == search.current and search.current_row) or route_of(row).form != chosen.form:
             return "kept"
@@ -139,6 +150,10 @@ class TuningRun:
     def _as_routed(self, problem: Problem) -> Problem:
         m = min(problem.m, chunk_tokens(problem.top_k)) if isinstance(problem, MoeProblem) else problem.m
         return replace(problem, m=m, layout=prepared_layout(self.target.arch))
+
+    def _rows(self, check: bool = True) -> list[Row]:
+        is_shipped = self.table.resolve() == SHIPPED_TABLE.resolve()
+        return [*self._own_rows(check), *([] if is_shipped else shipped_rows())]
 
     def _own_rows(self, check: bool = True) -> list[Row]:
         return read_rows(self.table, check=check) if self.table.exists() else []

@@ -139,18 +139,9 @@ def winner(search: Search, min_gain: float) -> Choice | None:
     return best if always_ahead and clear_gain else search.current
 
 
-def measured_row(search: Search, choice: Choice, arch: str, machine: dict[str, str]) -> Row:
-    problem = search.problem
-    return Row(
-        arch,
-        problem.op,
-        {name: (size, size) for name, size in sizes_of(problem).items()},
-        choice.route,
-        choice.config,
-        problem.precision,
-        source="measured",
-        measurement={"us": round(statistics.median(search.final_us[choice]), 2), **machine},
-    )
+def exact_row(problem: Problem, choice: Choice, arch: str) -> Row:
+    sizes = {name: (size, size) for name, size in sizes_of(problem).items()}
+    return Row(arch, problem.op, sizes, choice.route, choice.config, problem.precision)
 
 
 def search_record(search: Search, chosen: Choice | None, verdict: str) -> dict[str, Any]:

@@ -39,10 +39,11 @@ def test_run_moe_in_fp16(no_gpu):
     ("arguments", "route", "launches"),
     [("4 2880 512", "direct", 1), ("4 256 512 --route hip_asm", "hip_asm", 2)],
 )
-def test_run_simulates_gfx950_and_claims_no_time(arguments, route, launches):
+def test_run_simulates_gfx950_and_calls_its_time_an_estimate(arguments, route, launches):
     output = invoke(f"run {arguments} --simulate")
-    assert f"route: {route} " in output and "time: none" in output
-    assert output.count("wave instructions") == launches
+    assert f"route: {route} " in output
+    assert re.search(r"time: none measured; the estimate is [\d.]+ us \(the clock's error is \d+%", output)
+    assert output.count("wave instructions") == output.count("us, bound by") == launches
 
 
 @pytest.mark.parametrize("command", ["run 4 32 64", "doctor"])
@@ -69,6 +70,9 @@ def test_a_wrong_result_fails_the_command(no_gpu, monkeypatch, command):
         ("routes check gone.yaml", "gone.yaml: No such file or directory"),
         ("bench", "bench times kernels on a GPU"),
         ("tune contest", "tune times kernels on a GPU"),
+        ("tune 4x64x64 --estimate --count sm_90", "--estimate is for gfx950 alone"),
+        ("tune 4x256x256x2x1 --estimate --route aiter_ck", "has no estimate: aiter compiles"),
+        ("tune 4x64x2097152 --estimate", "has no estimate: the clock follows sums of at most"),
         ("tune gone.csv", "gone.csv: No such file or directory"),
     ],
 )

@@ -86,7 +86,7 @@ def test_diff_shows_both_sides_of_each_change(table):
     new = table(
         "m: [9, 32], n: 256, k: 512, route: split_k, config: {splits: 2}", f"{same}, source: published"
     )
-    lines = invoke(f"routes diff {old} {new}").splitlines()
+    lines = invoke(f"routes diff {old} {new} --estimates 0").splitlines()
     assert lines[0::3] == [
         *(f"gfx950 linear a4w4 m={m} n=256 k=512" for m in ("1..8", "9..16", "17..32")),
         "3 ranges of shapes changed",
@@ -101,7 +101,7 @@ def test_diff_shows_both_sides_of_each_change(table):
 
 def test_diff_of_overlays_falls_back_on_shipped_rows_and_tells_layouts_apart(table):
     old, new = table(name="old.yaml"), table("m: 16, n: 2112, k: 7168, route: direct, layout: plain")
-    [change] = json.loads(invoke(f"routes diff {old} {new} --overlay --json"))
+    [change] = json.loads(invoke(f"routes diff {old} {new} --overlay --json --estimates 0"))
     assert (change["layout"], change["m"]) == ("plain", [16, 16])
     assert (change["old"]["route"], change["new"]["row"]) == ("split_k", "t.yaml:4")
     assert change["old"]["row"].startswith(str(SHIPPED_TABLE))

@@ -46,4 +46,4 @@ class ClockError(NamedTuple):
 
 _fitted = json.loads(FITTED_FILE.read_bytes())
 MI355X = Chip(**_fitted["chip"])
-ERRORS = {name: ClockError(*error) for name, error in _fitted["errors"].items()}
+CLOCK_ERRORS = {name: ClockError(*error) for name, error in _fitted["errors"].items()}

@@ -1,17 +1,19 @@
 """From a trace to an estimate: choosing the workgroups to replay, and scaling up to the chip."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from fp4gemm.sim.clock.chip import CYCLE_NS, DIES, ERRORS, MI355X, SIMDS, Chip, ClockError
+from fp4gemm.sim.clock.chip import CLOCK_ERRORS, CYCLE_NS, DIES, MI355X, SIMDS, Chip, ClockError
 from fp4gemm.sim.clock.records import Stretch, Trace
-from fp4gemm.sim.clock.replay import Replay
+from fp4gemm.sim.clock.replay import Cause, Replay
 from fp4gemm.sim.resources import COMPUTE_UNITS
 
 _DIE_UNITS = COMPUTE_UNITS // DIES
+_LARGEST_ERROR = max(CLOCK_ERRORS.values())
 _MOST_STRETCHES = 100_000  # fewer compute units are replayed where a whole die would take more
 
 
@@ -31,31 +33,34 @@ class KernelEstimate:
     def bound(self) -> str:
         return next(iter(self.causes))
 
+    def __str__(self) -> str:
+        first, *others = (f"{cause} {us / self.us:.0%}" for cause, us in list(self.causes.items())[:3])
+        return f"estimated {self.us:.1f} us, bound by {first}, then {' and '.join(others)}"
+
 
 @dataclass(frozen=True)
 class Estimate:
     """The estimated time of launches that run one after another, with no gap between them."""
 
     kernels: tuple[KernelEstimate, ...]
-    error: ClockError = ERRORS["dense"]
+    error: ClockError = _LARGEST_ERROR
 
     @property
     def us(self) -> float:
         return sum(kernel.us for kernel in self.kernels)
 
     def __str__(self) -> str:
-        lines = [f"estimate {self.us:.1f} µs ({self.error})"]
-        for kernel in self.kernels:
-            shares = (f"{cause} {us / kernel.us:.0%}" for cause, us in list(kernel.causes.items())[:4])
-            lines.append(f"  {kernel.us:7.1f} µs  {kernel.name}: {', '.join(shares)}")
-        return "\n".join(lines)
+        launches = (f"  {kernel.name}: {kernel}" for kernel in self.kernels)
+        return "\n".join([f"estimate: {self.us:.1f} us ({self.error})", *launches])
 
 
 def estimate_launch(trace: Trace, chip: Chip = MI355X) -> KernelEstimate:
-    spent = critical_path(trace, chip)
-    spent["power limit"] = chip.throttle * throttled(mfma_ns(trace), sum(spent.values()))
+    spent: dict[str, float] = defaultdict(float)
+    for (label, _), ns in critical_path(trace, chip).items():
+        spent[label] += ns
+    spent["power limit"] += chip.throttle * throttled(mfma_ns(trace), sum(spent.values()))
     ranked = sorted(spent.items(), key=lambda item: -item[1])
-    return KernelEstimate(trace.name, {cause: ns / 1e3 for cause, ns in ranked if ns}, trace.resident)
+    return KernelEstimate(trace.name, {label: ns / 1e3 for label, ns in ranked if ns}, trace.resident)
 
 
 def mfma_ns(trace: Trace) -> float:
@@ -69,18 +74,18 @@ def throttled(mfma_ns: Any, total_ns: Any) -> Any:
     return mfma_ns * mfma_ns / total_ns
 
 
-def critical_path(trace: Trace, chip: Chip) -> dict[str, float]:
+def critical_path(trace: Trace, chip: Chip) -> dict[Cause, float]:
     """Nanoseconds by cause, at full frequency."""
     spent = _replay_alike(trace, chip) if len(trace.paths) == 1 else _replay_mixed(trace, chip)
-    return {"launch": chip.launch, **spent}
+    return {("launch", "launch"): chip.launch, **spent}
 
 
-def _replay_alike(trace: Trace, chip: Chip) -> dict[str, float]:
+def _replay_alike(trace: Trace, chip: Chip) -> dict[Cause, float]:
     """The busiest compute unit. Past the second round, each round is like the one before."""
     count, resident = len(trace.path_of), trace.resident
     turns = -(-count // COMPUTE_UNITS)
 
-    def replay(workgroups: int) -> dict[str, float]:
+    def replay(workgroups: int) -> dict[Cause, float]:
         return Replay(chip, trace, 1, count / turns).run(trace.paths * workgroups)
 
     replayed = 1 if resident == 1 else 4 * resident
@@ -91,7 +96,7 @@ def _replay_alike(trace: Trace, chip: Chip) -> dict[str, float]:
     return {cause: first[cause] + (second[cause] - first[cause]) * more for cause in first | second}
 
 
-def _replay_mixed(trace: Trace, chip: Chip) -> dict[str, float]:
+def _replay_mixed(trace: Trace, chip: Chip) -> dict[Cause, float]:
     """Part of the busiest die, with a like part of its workgroups, the longest among them."""
     work = np.array([_work(path, chip) for path in trace.paths])[trace.path_of]
     die = np.bincount(np.arange(len(work)) % DIES, work).argmax()

@@ -13,7 +13,7 @@ class Transfer(NamedTuple):
     l2_miss_bytes: float
     hbm_bytes: float
     written_bytes: float
-    waiting_bytes: float = 0  # of those filled, what is waiting in L2 once the first workgroups have run
+    waiting_bytes: float = 0.0  # of those filled, what is waiting in L2 once the first workgroups have run
 
 
 class LdsWait(NamedTuple):

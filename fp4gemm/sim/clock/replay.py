@@ -12,31 +12,17 @@ from typing import Any
 from fp4gemm.sim.clock.chip import CYCLE_NS, L1_BYTES, LINE_BYTES, SIMDS, Chip
 from fp4gemm.sim.clock.records import Stretch, Trace, Transfer
 
-# What time can go to, and the one constant of the chip that it is proportional to. Any other cause is cycles.
-CAUSES = {
-    "launch": "launch",
-    "code fetch": "code_line",
-    "LDS latency": "lds_latency",
-    "barriers": "barrier",
-    "L2 latency": "l2_latency",
-    "fabric latency": "fabric_latency",
-    "HBM latency": "hbm_latency",
-    "HBM queueing": "crowding_byte",
-    "store bandwidth": "stored_byte",
-    "fabric bandwidth": "fabric_byte",
-    "HBM reads": "hbm_read_byte",
-    "HBM writes": "hbm_written_byte",
-    "power limit": "throttle",
-}
 _MFMA_LEAD = 16  # cycles that a wave may run ahead of its matrix core
 _ADDRESS_LEAD = 256  # and of the address unit
 
-Moment = tuple[float, str, Any]  # nanoseconds, what the time since the moment before went to, that moment
-_START: Moment = (0.0, "", None)
+# What time went to, and the constant of the chip that it is proportional to: none, if it is cycles.
+Cause = tuple[str, str | None]
+Moment = tuple[float, Cause, Any]  # nanoseconds, the cause of the time since the moment before, that moment
+_START: Moment = (0.0, ("", None), None)
 
 
-def _after(moment: Moment, ns: float, cause: str) -> Moment:
-    return moment[0] + ns, cause, moment
+def _after(moment: Moment, ns: float, label: str, constant: str | None = None) -> Moment:
+    return moment[0] + ns, (label, constant), moment
 
 
 def _later(first: Moment, second: Moment) -> Moment:
@@ -47,13 +33,14 @@ class _Queue:
     def __init__(self) -> None:
         self.free = _START
 
-    def serve(self, arrival: Moment, ns: float, cause: str) -> Moment:
-        start = self.free if self.free[0] > arrival[0] else arrival
-        self.free = start[0] + ns, cause, start
+    def serve(self, arrival: Moment, ns: float, label: str, constant: str | None = None) -> Moment:
+        self.free = _after(_later(arrival, self.free), ns, label, constant)
         return self.free
 
 
 class _InFlight:
+    """The bytes that the chip has asked of HBM, and not yet had."""
+
     def __init__(self) -> None:
         self.requests: list[tuple[float, float]] = []  # a heap of when each lands, and its bytes
         self.bytes = 0.0
@@ -86,7 +73,7 @@ class Replay:
         small = self.waves < SIMDS and self.resident > 1  # such workgroups settle on different SIMDs
         self.waves_on_simd = self.waves / SIMDS if small else -(-self.waves // SIMDS)
 
-    def run(self, workgroups: Sequence[list[Stretch]]) -> dict[str, float]:
+    def run(self, workgroups: Sequence[list[Stretch]]) -> dict[Cause, float]:
         """The nanoseconds of the critical path, by cause."""
         waiting, end = deque(workgroups), _START
         slots = (self.units * self.resident)[: len(waiting)]
@@ -104,7 +91,7 @@ class Replay:
                     following = self._workgroup(waiting.popleft(), slots[slot], finished.value)
                     heapq.heappush(running, (finished.value[0], slot, following))
         end = _later(end, self.hbm.free)
-        spent: dict[str, float] = defaultdict(float)
+        spent: dict[Cause, float] = defaultdict(float)
         while end is not _START:
             ns, cause, end = end
             spent[cause] += ns - end[0]
@@ -125,13 +112,17 @@ class Replay:
                 issued, served = lds_ends[index - wait.stretches_back]
                 issued = _after(issued, -wait.issue_cycles_after * CYCLE_NS, "instruction issue")
                 served = _after(served, -wait.lds_cycles_after * self.waves * CYCLE_NS, "LDS bandwidth")
-                now = _later(now, _after(_later(issued, served), chip.lds_latency, "LDS latency"))
+                now = _later(
+                    now, _after(_later(issued, served), chip.lds_latency, "LDS latency", "lds_latency")
+                )
             if stretch.awaits_scalars:
                 now = _later(now, scalars)
             if stretch.barrier:
-                now = _after(now, chip.barrier, "barriers")
+                now = _after(now, chip.barrier, "barriers", "barrier")
             if cold and stretch.new_code_bytes:
-                now = _after(now, stretch.new_code_bytes / LINE_BYTES * chip.code_line, "code fetch")
+                now = _after(
+                    now, stretch.new_code_bytes / LINE_BYTES * chip.code_line, "code fetch", "code_line"
+                )
             yield now[0]
 
             start, now = now, self._compute(stretch, unit, now)
@@ -166,8 +157,12 @@ class Replay:
         now = _later(now, _after(sent, -_ADDRESS_LEAD * CYCLE_NS, "address unit"))
         if transfer.written_bytes:
             written, chip = transfer.written_bytes, self.chip
-            self.hbm.serve(now, written * self.weight * chip.hbm_written_byte, "HBM writes")
-            sent = _later(sent, unit.l1.serve(now, written * chip.stored_byte, "store bandwidth"))
+            self.hbm.serve(
+                now, written * self.weight * chip.hbm_written_byte, "HBM writes", "hbm_written_byte"
+            )
+            sent = _later(
+                sent, unit.l1.serve(now, written * chip.stored_byte, "store bandwidth", "stored_byte")
+            )
             return now, self._fetch(sent, 1, missing=0)
         if not transfer.l1_fill_bytes:
             return now, sent
@@ -179,23 +174,30 @@ class Replay:
         missing = 1 if cold else 1 - transfer.waiting_bytes / transfer.l1_fill_bytes
         crowd = self.in_flight.at(start[0])
         # The lines hold their share of L1 for the whole round trip, which caps a compute unit's bandwidth.
-        unit.l1.free = self._fetch(start, transfer.l1_fill_bytes / L1_BYTES, missing, crowd)
+        unit.l1.free = self._fetch(
+            start, transfer.l1_fill_bytes / L1_BYTES, missing, crowd, "loads in flight"
+        )
         done = self._fetch(_later(start, sent), 1, missing, crowd)
         missed, from_hbm = transfer.l2_miss_bytes * self.weight, transfer.hbm_bytes * self.weight
-        served = self.fabric.serve(start, missed * chip.fabric_byte, "fabric bandwidth")
+        served = self.fabric.serve(start, missed * chip.fabric_byte, "fabric bandwidth", "fabric_byte")
         if not self.warm:
             self.in_flight.add(from_hbm, done[0])
-            self.hbm.serve(start, from_hbm * chip.hbm_read_byte, "HBM reads")
-            served = _later(served, self.hbm_reads.serve(start, from_hbm * chip.hbm_read_byte, "HBM reads"))
+            self.hbm.serve(start, from_hbm * chip.hbm_read_byte, "HBM reads", "hbm_read_byte")
+            served = _later(
+                served,
+                self.hbm_reads.serve(start, from_hbm * chip.hbm_read_byte, "HBM reads", "hbm_read_byte"),
+            )
         return _later(done, self._fetch(served, 1, missing))
 
-    def _fetch(self, start: Moment, trips: float, missing: float, crowd: float = 0) -> Moment:
+    def _fetch(
+        self, start: Moment, trips: float, missing: float, crowd: float = 0, label: str = "memory latency"
+    ) -> Moment:
         """After so many round trips to L2, of which a share is `missing` there."""
         chip = self.chip
-        end = _after(start, trips * chip.l2_latency, "L2 latency")
+        end = _after(start, trips * chip.l2_latency, label, "l2_latency")
         if missing:
-            end = _after(end, trips * missing * chip.fabric_latency, "fabric latency")
+            end = _after(end, trips * missing * chip.fabric_latency, label, "fabric_latency")
             if not self.warm:
-                end = _after(end, trips * missing * chip.hbm_latency, "HBM latency")
-                end = _after(end, trips * missing * crowd * chip.crowding_byte, "HBM queueing")
+                end = _after(end, trips * missing * chip.hbm_latency, label, "hbm_latency")
+                end = _after(end, trips * missing * crowd * chip.crowding_byte, label, "crowding_byte")
         return end

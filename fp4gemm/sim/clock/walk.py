@@ -28,7 +28,7 @@ Leg = tuple[np.ndarray, int, int]  # waves, and the positions that they ran from
 
 
 def is_table(tensor: torch.Tensor) -> bool:
-    return tensor.dtype in _TABLE_TYPES and tensor.nbytes <= _TABLE_BYTES
+    return tensor.dtype in _TABLE_TYPES and 0 < tensor.nbytes <= _TABLE_BYTES
 
 
 class Walk:
