@@ -1,12 +1,14 @@
 """Decode speed and memory of random models under CUDA graphs, and the host time of an eager call.
 
-    python examples/decode_speed.py [host] [llama] [gpt-oss] [transformers] [--context 512] [--tiny]
+    python examples/decode_speed.py [PART ...] [--context 512] [--tiny]
 
 host          the host time of `fp4gemm.linear` on a one-launch route, beside `F.linear`'s
 llama         Llama-3-8B's shape, with the decode step of lean_decoder.py on both sides. Every linear layer
               is converted, lm_head too. The work between the layers is timed eager, then compiled
 gpt-oss       GPT-OSS-20B's shape with that step and no attention sinks: MXFP4 experts, then all layers
 transformers  Llama-3-8B's shape as transformers runs it, with nothing merged or compiled
+generate      that model's own `generate` at batch 1, with no graphs of ours: as it comes, and with
+              cache_implementation="static", which transformers compiles. lm_head stays in bf16
 
 A step's time is the median of five runs of 20 graph replays. Speed-ups are over the first rows.
 """
@@ -53,10 +55,11 @@ class Settings:
     context: int
     tiny: bool
     compile: bool
+    layers: int | None
 
     def sized(self, shape: Shape) -> Shape:
         small = replace(shape, layers=2, hidden=64, intermediate=96, head_dim=8, vocabulary=256)
-        return small if self.tiny else shape
+        return small if self.tiny else replace(shape, layers=self.layers or shape.layers)
 
 
 def step_seconds(step: Step) -> float:
@@ -83,9 +86,7 @@ def step_seconds(step: Step) -> float:
 
 
 def layer_bytes(model: torch.nn.Module) -> int:
-    layers = [
-        each for each in model.modules() if isinstance(each, torch.nn.Linear | MXFP4Linear | MXFP4Experts)
-    ]
+    layers = [each for each in model.modules() if isinstance(each, torch.nn.Linear | MXFP4Experts)]
     return sum(tensor.nbytes for layer in layers for tensor in (*layer.parameters(), *layer.buffers()))
 
 
@@ -130,10 +131,9 @@ def gpt_oss(settings: Settings) -> None:
     compare(model, "a16w4 experts", dict([lean_starts(model, settings).popitem()]), exclude="router")
 
 
-def stock_llama(settings: Settings) -> None:
-    from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
+def transformers_llama(shape: Shape) -> Any:
+    from transformers import AutoModelForCausalLM, LlamaConfig
 
-    shape, context = settings.sized(LLAMA_3_8B), settings.context
     config = LlamaConfig(
         num_hidden_layers=shape.layers,
         hidden_size=shape.hidden,
@@ -144,10 +144,17 @@ def stock_llama(settings: Settings) -> None:
         vocab_size=shape.vocabulary,
     )
     with DEVICE:
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def stock_llama(settings: Settings) -> None:
+    from transformers import StaticCache
+
+    shape, context = settings.sized(LLAMA_3_8B), settings.context
+    model = transformers_llama(shape)
 
     def start(batch: int) -> Step:
-        cache = StaticCache(config=config, max_cache_len=context)
+        cache = StaticCache(config=model.config, max_cache_len=context)
         tokens = torch.randint(shape.vocabulary, (batch, 1), device=DEVICE)
         position, slots = tokens.new_zeros(1, 1), torch.arange(context, device=DEVICE).view(1, 1, 1, -1)
 
@@ -161,6 +168,31 @@ def stock_llama(settings: Settings) -> None:
         return step
 
     compare(model, "bf16", {"transformers": start})
+
+
+def generate(settings: Settings) -> None:
+    """The median of three calls for 48 tokens after a prompt of 16, once two calls have compiled it."""
+    model, count = transformers_llama(settings.sized(LLAMA_3_8B)), 4 if settings.tiny else 48
+    prompt, baseline = torch.arange(3, 19, device=DEVICE)[None], dict[str, float]()
+    caches = {
+        "eager": {},
+        **({"static cache": {"cache_implementation": "static"}} if settings.compile else {}),
+    }
+    for name in ("bf16", "a16w4"):
+        if name != "bf16":
+            fp4gemm.nn.convert(model, precision=name, exclude="lm_head")
+            torch.compiler.reset()
+        for way, options in caches.items():
+            samples = []
+            for _ in range(5):
+                start = time.perf_counter()
+                model.generate(
+                    prompt, min_new_tokens=count, max_new_tokens=count, pad_token_id=0, **options
+                ).cpu()
+                samples.append(time.perf_counter() - start)
+            speed = count / statistics.median(samples[2:])
+            speedup = speed / baseline.setdefault(way, speed)
+            print(f"  {name:13} {way:13} {speed:7.0f} tokens/s {speedup:5.2f}x", flush=True)
 
 
 def host(settings: Settings) -> None:
@@ -189,15 +221,16 @@ def host(settings: Settings) -> None:
         print(f"  {name:13} {seconds * 1e6:7.1f} us a call {seconds / medians['F.linear']:5.2f}x", flush=True)
 
 
-PARTS = {"host": host, "llama": llama, "gpt-oss": gpt_oss, "transformers": stock_llama}
+PARTS = {"host": host, "llama": llama, "gpt-oss": gpt_oss, "transformers": stock_llama, "generate": generate}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", help="which to run; all by default")
     parser.add_argument("--context", type=int, default=512, help="tokens in each sequence's KV cache")
+    parser.add_argument("--layers", type=int, help="fewer than the model has, which compiles sooner")
     parser.add_argument("--tiny", action="store_true", help="toy sizes, to try the script without a GPU")
-    parser.add_argument("--no-compile", action="store_true", help="leave out the runs with compiled glue")
+    parser.add_argument("--no-compile", action="store_true", help="leave out the runs that compile")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()!r}; the parts are {', '.join(PARTS)}")
@@ -206,7 +239,8 @@ def main() -> int:
     if not (arguments.tiny or torch.cuda.is_available()):
         parser.error("this needs a GPU, or --tiny")
 
-    settings, failures = Settings(arguments.context, arguments.tiny, not arguments.no_compile), 0
+    settings = Settings(arguments.context, arguments.tiny, not arguments.no_compile, arguments.layers)
+    failures = 0
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     print(f"{gpu}, torch {torch.__version__}, context {settings.context}")
     for name in arguments.parts or PARTS:

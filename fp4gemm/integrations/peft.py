@@ -13,10 +13,10 @@ from fp4gemm.format.tensor import MXFP4Tensor, quantize
 def adapt(wrapper: torch.nn.Module) -> None:
     """Called when a module of PEFT's takes an `MXFP4Linear` as its child."""
     if type(wrapper) is lora.Linear:
-        wrapper.__class__ = MXFP4Lora
+        wrapper.__class__ = MXFP4LoraLinear
 
 
-class MXFP4Lora(lora.Linear):
+class MXFP4LoraLinear(lora.Linear):
     def update_layer(self, adapter_name: str, r: int, lora_alpha: int, config: Any, **options: Any) -> None:
         changes_weight = (
             str(config.init_lora_weights).lower().startswith(("pissa", "olora", "corda", "loftq", "lora_ga"))
@@ -57,15 +57,20 @@ class MXFP4Lora(lora.Linear):
         )
         # Subtracting the change again would not undo the rounding.
         if not self.merged:
-            self._unmerged = layer.held("weight"), None if layer.bias is None else layer.bias.clone()
+            self._unmerged: tuple[Any, Any] = (
+                layer.held("weight"),
+                None if layer.bias is None else layer.bias.clone(),
+            )
         self._set(quantize(values, rounding=layer.rounding, rotation=layer.rotation), bias)
         self.merged_adapters += names
 
     @torch.no_grad()
     def unmerge(self) -> None:
         if not self.merged:
-            return super().unmerge()
-        self._set(*vars(self).pop("_unmerged"))
+            super().unmerge()
+            return
+        self._set(*self._unmerged)
+        del self._unmerged
         self.merged_adapters.clear()
 
     def _set(self, weight: MXFP4Tensor, bias: torch.Tensor | None) -> None:

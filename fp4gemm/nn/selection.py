@@ -15,7 +15,7 @@ from fp4gemm.nn.fused_experts import is_fused_experts, why_unsupported
 from fp4gemm.nn.packed import PackedModule
 
 _READ_THEIR_CHILDRENS_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
-_ROUTER_CLASS = re.compile(r"(Router|Gating|(Moe|MoE|TopK)Gate)$")
+_ROUTER_CLASS = re.compile(r"(Router|Gating|(Moe|MoE|TopK)\w*Gate)$")
 _ROUTER = "it is a router, where a small error picks other experts"
 
 Modules = dict[str, Any]

@@ -18,7 +18,7 @@ def test_every_part_runs_and_layers_shrink_below_28_percent(script, monkeypatch,
     monkeypatch.setattr(sys, "argv", ["decode_speed.py", "--tiny", "--no-compile", "--context", "128"])
     assert script.main() == 0
     output = capsys.readouterr().out
-    assert output.count("tokens/s") == 9
+    assert output.count("tokens/s") == 11
     assert float(re.findall(r"GB \(([\d.]+)%\)", output)[0]) < 28
 
 

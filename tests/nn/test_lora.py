@@ -82,8 +82,10 @@ def test_trainer_trains_and_saves_a_models_float_parameters(tmp_path):
     assert_same(load(tmp_path / "checkpoint-3"), model)
 
 
-def test_all_linear_takes_a_moe_models_linear_layers():
-    model = with_lora(convert(tiny("deepseek_v3"), exclude="lm_head"), r=4)
+@pytest.mark.parametrize("targets", ["all-linear", ["o_proj", "gate_proj", "up_proj", "down_proj"]])
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_moe"])
+def test_the_usual_targets_take_a_moe_models_linear_layers(family, targets):
+    model = with_lora(convert(tiny(family), exclude="lm_head"), r=4, target_modules=targets)
     model(TOKENS, labels=TOKENS).loss.backward()
     assert model.base_model.model.model.layers[1].self_attn.o_proj.lora_A["default"].weight.grad.any()
 

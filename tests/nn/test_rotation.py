@@ -141,3 +141,10 @@ def test_another_rotation_is_named(change, message, tmp_path):
         edit_tensors(tmp_path, lambda tensors: tensors["model.layers.0.mlp.up_proj.v_input.weight"][3].neg_())
     with pytest.raises(ValueError, match=message):
         load(tmp_path)
+
+
+def test_a_config_that_lost_its_rotation_is_refused(tmp_path):
+    save(convert(tiny("llama"), rotation=32, exclude="lm_head"), tmp_path)
+    edit_config(tmp_path, lambda config: config["quantization_config"].pop("transform_config"))
+    with pytest.raises(ValueError, match="transform_config does not describe"):
+        load(tmp_path)

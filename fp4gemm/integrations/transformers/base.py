@@ -18,6 +18,19 @@ class SwappingQuantizer(HfQuantizer):
         """Not by transformers' own method. The model is given a `save_pretrained` that can."""
         return False
 
+    def preprocess_model(self, model: Any, **options: Any) -> None:
+        self.shapes = {key: each.shape for key, each in model.state_dict().items()}
+        super().preprocess_model(model, **options)
+
+    def check_shapes(self, model: Any) -> None:
+        """With a quantiser at work, transformers 5.17 takes a tensor of any shape."""
+        shapes, self.shapes = self.shapes, {}
+        for key, tensor in model.state_dict().items():
+            if key in shapes and tensor.shape != shapes[key]:
+                raise ValueError(
+                    f"{key} has shape {list(tensor.shape)}; this model needs {list(shapes[key])}"
+                )
+
     def validate_environment(self, *args: Any, device_map: Any = None, **options: Any) -> None:
         if not isinstance(device_map, dict):
             return

@@ -105,7 +105,9 @@ def load_unquantized(source: str, revision: str | None) -> tuple[Any, dict[str, 
     folder = locate(source, revision, weights=True)
     tensors = read_tensors(folder)
     model = _from_folder(source, folder, config, dict(tensors), dtype="auto")
-    routes = routes_into(model, get_model_conversion_mapping(model), tensors)
+    routes = routes_into(
+        model.state_dict(), model.base_model_prefix, get_model_conversion_mapping(model), tensors
+    )
     return model, {key: tensor for key, tensor in tensors.items() if routes[key].target is None}
 
 

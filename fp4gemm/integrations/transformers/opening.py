@@ -57,7 +57,7 @@ class CheckpointQuantizer(SwappingQuantizer):
         if reader.expanded:
             warnings.warn(
                 f"{len(reader.expanded)} FP8 matrices, such as {reader.expanded[0]}, are expanded to "
-                f"{self.options['dtype']}, so they take more memory than in the checkpoint",
+                f"{self.model.config.dtype}, so they take more memory than in the checkpoint",
                 stacklevel=1,
             )
         self._keep_float32_biases()
@@ -97,6 +97,7 @@ class CheckpointQuantizer(SwappingQuantizer):
                 config.tie_word_embeddings = False
 
     def postprocess_model(self, model: Any, **options: Any) -> Any:
+        self.check_shapes(model)
         packed: dict[str, dict[str, MXFP4Tensor]] = defaultdict(dict)
         names_of = defaultdict(list)
         for name, module in model.named_modules(remove_duplicate=False):

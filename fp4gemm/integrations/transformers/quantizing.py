@@ -95,6 +95,7 @@ class Fp4GemmQuantizer(SwappingQuantizer):
         return values.new_zeros(()).expand(values.shape)
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> None:
+        self.check_shapes(model)
         config = self.quantization_config
         for names in self.layers:
             layer = model.get_submodule(names[0])

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp4gemm.format.rounding import Rounding
+from fp4gemm.format.rounding import BLOCK, Rounding
 from fp4gemm.format.tensor import MXFP4Tensor, quantize
 from fp4gemm.nn.calibration.gptq import gptq
 from fp4gemm.nn.float_layers import weights_of
@@ -129,9 +129,9 @@ class Observer:
         self, labels: list[list[str]], weights: Tensor, hessians: Tensor, tokens: list[int]
     ) -> tuple[Tensor, Tensor]:
         """GPTQ, but to nearest for any of the matrices that it has nothing to go on for."""
-        finite = (
-            hessians.diagonal(dim1=1, dim2=2).sum(1).isfinite() & weights.isfinite().all((1, 2))
-        ).tolist()
+        # With room for the rotation's sums.
+        sizes = hessians.diagonal(dim1=1, dim2=2).sum(1) * BLOCK**2
+        finite = (sizes.isfinite() & weights.isfinite().all((1, 2))).tolist()
         unusable = [index for index, count in enumerate(tokens) if not (count and finite[index])]
         hessians[unusable] = 0
         counts = hessians.new_tensor(tokens)

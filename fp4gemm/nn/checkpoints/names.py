@@ -7,9 +7,10 @@ floats, so a quantised matrix goes through as if it were that layer's `weight`.
 import copy
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Size, Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     PrefixChange,
@@ -31,13 +32,14 @@ class Route(NamedTuple):
     pattern: str | None = None  # which of the converter's sources the key is
 
 
-def routes_into(model: Any, conversions: list[Any], keys: Iterable[str]) -> dict[str, Route]:
-    """As `from_pretrained` decides it."""
+def routes_into(
+    own: Mapping[str, object], prefix: str, conversions: list[Any], keys: Iterable[str]
+) -> dict[str, Route]:
+    """As `from_pretrained` decides it, for a model with that state dict and `base_model_prefix`."""
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
     # Copies, as some renamings remember the keys that they have seen.
     renamings = copy.deepcopy([each for each in conversions if not isinstance(each, WeightConverter)])
     converter_of = {pattern: each for each in converters for pattern in each.source_patterns}
-    own, prefix = model.state_dict(), model.base_model_prefix
     routes = {}
     for key in sorted(keys, key=dot_natural_key):
         renamed = rename_source_key(key, renamings, [])[0]
@@ -49,22 +51,27 @@ def routes_into(model: Any, conversions: list[Any], keys: Iterable[str]) -> dict
 
 
 def run_converter(
-    model: Any, tensors: Mapping[str, Tensor], routes: Mapping[str, Route]
+    config: Any, shapes: Mapping[str, Size], tensors: Mapping[str, Tensor], routes: Mapping[str, Route]
 ) -> dict[str, Tensor]:
-    """The model's tensors that are made of these, which all have one target."""
+    """The model's tensors that are made of these, which all have one target. `shapes` has the float ones'."""
     first = routes[next(iter(tensors))]
     converter = copy.deepcopy(first.converter)
     for key, tensor in tensors.items():
         converter.add_tensor(first.target, key, routes[key].pattern, tensor)
-    results = converter.convert(first.target, model=model, config=model.config)
+    # Converters ask the model how many rows a parameter has, and by now it may have lost that parameter.
+    outline = SimpleNamespace(get_parameter=lambda key: tensor.new_empty(shapes[key], device="meta"))
+    results = converter.convert(first.target, model=outline, config=config)
     return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
 
 
-def to_disk(model: Any, tensors: dict[str, Tensor], settings: Mapping[str, object]) -> dict[str, Tensor]:
-    """As `save_pretrained` would name and fuse them. `settings` has an entry for each quantised key.
+def to_disk(
+    model: Any, tensors: dict[str, Tensor], tied: dict[str, Tensor], settings: Mapping[str, object]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The tensors and their tied twins, as `save_pretrained` would name and fuse them.
 
-    Layers that cannot be fused, such as a quantised one and a float one, keep the model's own names, which
-    `from_pretrained` also accepts.
+    `settings` has an entry for each quantised key. What cannot be fused, such as a quantised layer with a
+    float one, keeps the model's own names, which `from_pretrained` also accepts. So does everything, if the
+    usual names would not lead back.
     """
     conversions = getattr(model, "_weight_conversions", None)
     if conversions is None:
@@ -76,7 +83,15 @@ def to_disk(model: Any, tensors: dict[str, Tensor], settings: Mapping[str, objec
         for each in conversions
         if not isinstance(each, WeightConverter) or _can_undo(each, tensors, settings)
     ]
-    return revert_weight_conversion(shell, tensors)
+    on_disk = dict(revert_weight_conversion(shell, tensors))
+    prefix = model.base_model_prefix
+    for key, route in routes_into(tensors, prefix, get_model_conversion_mapping(model), on_disk).items():
+        # Experts' converters lead to a bank, which is stored here as its separate matrices.
+        spellings = (route.renamed, f"{prefix}.{route.renamed}", route.renamed.removeprefix(f"{prefix}."))
+        back = route.target or next((each for each in spellings if each in tensors), None)
+        if back is None or (back in settings and not key.endswith(".weight")):
+            return dict(tensors), tied
+    return on_disk, revert_weight_conversion(shell, tied)
 
 
 def _can_undo(converter: Any, keys: Iterable[str], settings: Mapping[str, object]) -> bool:

@@ -51,8 +51,11 @@ class Reader:
         self, model: Any, conversions: list[Any], scheme: Scheme, tensors: dict[str, Tensor]
     ) -> None:
         self.model, self.scheme, self.tensors = model, scheme, tensors
+        self.shapes = {key: each.shape for key, each in model.state_dict().items()}
         self.matrices = find_matrices(scheme.format, tensors)
-        self.routes = routes_into(model, conversions, tensors.keys() | self.matrices.keys())
+        self.routes = routes_into(
+            self.shapes, model.base_model_prefix, conversions, tensors.keys() | self.matrices.keys()
+        )
         self.supplies: dict[str, Supply] = {}
         self.taken = self._needless_keys()
         self.expanded: list[str] = []
@@ -84,20 +87,18 @@ class Reader:
             yield name, settings
 
     def _needless_keys(self) -> set[str]:
-        strangers = [key for key in self.tensors if self.routes[key].target is None or key.endswith("_scale")]
+        strangers = [key for key in self.tensors if self.routes[key].target is None]
         rotations = [key for key in strangers if MATRIX_KEY.search(key)]
         for key in rotations:
+            if not self.scheme.rotation_of(
+                [MATRIX_KEY.sub("", each) for each in (key, self.routes[key].renamed)]
+            ):
+                raise ValueError(f"it has a rotation, {key}, that its transform_config does not describe")
             if not torch.equal(self.tensors[key].float(), hadamard_matrix()):
                 raise ValueError(
                     f"{key} is not Sylvester's Hadamard matrix of size {BLOCK}, our one rotation"
                 )
-        own = self.model.state_dict()
-        scales = (
-            key
-            for key in strangers
-            if key.endswith(_ACTIVATION_SCALES) and self.routes[key].target not in own
-        )
-        return {*rotations, *scales}
+        return {*rotations, *(key for key in strangers if key.endswith(_ACTIVATION_SCALES))}
 
     def _names(self, key: str) -> list[str]:
         route = self.routes[key]
@@ -125,6 +126,8 @@ class Reader:
             )
         if matrix is None:
             return Supply(lambda: (rotate_blocks(self.tensors[key].float(), rotation),))
+        if matrix.scales not in self.tensors:
+            raise ValueError(f"the tensor {matrix.scales} is missing")
         self.expanded.append(matrix.name)
         self._refuse_strays(matrix)
         return Supply(
@@ -146,7 +149,7 @@ class Reader:
 
         def convert(parts: list[Parts]) -> dict[str, Parts]:
             tensors = (dict(zip(keys, each, strict=True)) for each in zip(*parts, strict=True))
-            results = [run_converter(self.model, each, self.routes) for each in tensors]
+            results = [run_converter(self.model.config, self.shapes, each, self.routes) for each in tensors]
             return {key: tuple(each[key] for each in results) for key in results[0]}
 
         stored = [each.read()[-1] if settings else self.tensors[key] for key, each in sources.items()]

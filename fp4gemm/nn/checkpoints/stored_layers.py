@@ -52,8 +52,6 @@ class StoredMatrix:
 
     def expanded(self, tensors: Mapping[str, Tensor], block: Sequence[int] | None) -> Tensor:
         """An FP8 matrix in fp32. It may have a scale for all of it, for each row, or for each block."""
-        if self.scales not in tensors:
-            raise ValueError(f"the tensor {self.scales} is missing")
         values, scales = tensors[self.codes].float(), tensors[self.scales]
         scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
         scales = scales.reshape(-1, 1) if scales.dim() < 2 else scales
