@@ -42,9 +42,12 @@ class Outstanding:
         operations = self._queues[queue]
         if len(operations) <= allowed:
             return
-        for operation in operations[allowed:]:
-            for in_flight in operation.transfers:
-                in_flight[waves] = False
+        if retired := [flags for operation in operations[allowed:] for flags in operation.transfers]:
+            # Where paths of different lengths have met, one load stands at two places, and the newer counts.
+            newer = {id(flags) for operation in operations[:allowed] for flags in operation.transfers}
+            for in_flight in retired:
+                if id(in_flight) not in newer:
+                    in_flight[waves] = False
         del operations[allowed:]
         self.registers = 0
         for operations in self._queues.values():

@@ -40,6 +40,11 @@ def assembly(code):
 TWO_LOADS = "global_load_dword v20, %1, %2\\nglobal_load_dword %0, %1, %2\\n"
 TO_LDS = "s_mov_b32 m0, %3\\nglobal_load_lds_dword %1, %2\\n"
 FROM_LDS = "ds_read_b32 %0, %1\\ns_waitcnt vmcnt(0) lgkmcnt(0)"
+# The first wave skips a second load, so a wait that leaves one in flight covers the other wave alone.
+SKIPPED_BY_ONE = (
+    "v_readfirstlane_b32 s20, %1\\ns_add_u32 m0, %3, s20\\nglobal_load_lds_dword %1, %2\\n"
+    "s_cmp_eq_u32 s20, 0\\ns_cbranch_scc1 1f\\nglobal_load_dword v20, %1, %2\\n1:\\n"
+)
 SCALAR_LOADS = "s_load_dword s20, %2, 0\\ns_load_dword s21, %2, 4\\n"
 MFMA = "v_mfma_f32_16x16x32_bf16 v[24:27], v[20:23], v[20:23], v[28:31]"
 # (an instruction, one that depends on it) -> the wait states that clang puts between them.
@@ -77,6 +82,12 @@ KERNELS = Kernels(
         "lds load waited": assembly(TO_LDS + "s_waitcnt vmcnt(0)\\n" + FROM_LDS),
         "lds load not waited": assembly(TO_LDS + FROM_LDS),
         "barrier is no wait": assembly(TO_LDS + "s_barrier\\n" + FROM_LDS),
+        **{
+            f"skipped load, vmcnt({left})": assembly(
+                f"s_nop 1\\n{SKIPPED_BY_ONE}s_waitcnt vmcnt({left})\\n{FROM_LDS}"
+            )
+            for left in (0, 1)
+        },
         "scalar loads waited": assembly(SCALAR_LOADS + "s_waitcnt lgkmcnt(0)\\nv_mov_b32 %0, s20"),
         "scalar loads unordered": assembly(SCALAR_LOADS + "s_waitcnt lgkmcnt(1)\\nv_mov_b32 %0, s20"),
         "last lds word": assembly("ds_write_b32 %1, %1 offset:256"),
@@ -125,6 +136,12 @@ def test_a_removed_wait(sound, faulty, load):
     assert execute(sound) == ([0] * 64 if load == "s_load_dword" else list(range(64)))
     with pytest.raises(sim.MissingWait, match=f"kernel kernel.* at 0x.*`{load} "):
         execute(faulty)
+
+
+def test_a_wait_that_is_too_lax_for_the_waves_that_skipped_a_load():
+    assert execute("skipped load, vmcnt(0)", threads=128) == list(range(128))
+    with pytest.raises(sim.MissingWait, match="still being loaded"):
+        execute("skipped load, vmcnt(1)", threads=128)
 
 
 @pytest.mark.parametrize("pair", HAZARDS, ids=" -> ".join)
