@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from rich.progress import Progress
 
+from fp4gemm.backends.route import Choice
 from fp4gemm.bench.peers import peers_here
+from fp4gemm.estimation.calls import estimate, seeded_routing
 from fp4gemm.format.rotation import ROTATIONS
 from fp4gemm.ops.planning import decide_here
 from fp4gemm.precision import PRECISIONS
@@ -49,6 +51,8 @@ class Comparison:
     stages: bool = False
     jobs: int = DEFAULT_JOBS
     timeout: float = 60.0
+    # Put the gfx950 clock's estimate beside each time of ours.
+    estimates: bool = False
     device: str = "cuda"
     # Runs first in each worker process.
     setup: Callable[[], object] | None = None
@@ -69,6 +73,8 @@ class Comparison:
         phases = {f"timing {index + 1}/{self.processes}": self._time for index in range(self.processes)}
         if self.stages:
             phases["profiling"] = self._profile
+        if self.estimates:
+            phases["estimating"] = self._estimate
         for description, measure in phases.items():
             with contextlib.closing(Worker(self.setup)) as worker:
                 for entries, record in progress.track(rows, description=description):
@@ -94,6 +100,16 @@ class Comparison:
         for entry in (entry for entry in entries if entry.contender in OURS):
             if launches := self._ask(worker, _profile_entry, entry, record):
                 record["stages"][entry.contender] = launches
+
+    def _estimate(self, worker: Worker, entries: list[Entry], record: dict[str, Any]) -> None:
+        """A machine without the simulator's tools loses the estimates, and keeps its times."""
+        for entry in (entry for entry in entries if entry.contender in OURS):
+            choice = decide_here(entry.problem, self._target).choice
+            try:
+                found = worker.call(_estimate_entry, entry, choice, timeout=COMPILE_SECONDS)
+            except CallFailedError as failure:
+                found = {"why_none": str(failure)}
+            record.setdefault("estimates", {})[entry.contender] = found
 
     def _blank_record(self, suite: str, problem: Problem, load: str) -> dict[str, Any]:
         routes = {}
@@ -170,3 +186,8 @@ def _time_entry(entry: Entry, device: str, repeats: int) -> float:
 def _profile_entry(entry: Entry, device: str) -> list[dict[str, Any]]:
     case = case_for(entry.problem, device, entry.load)
     return time_launches(lambda: case.run(case.timed_x, entry.problem.precision, None))
+
+
+def _estimate_entry(entry: Entry, choice: Choice) -> dict[str, Any]:
+    estimated = estimate(entry.problem, choice, topk_ids=seeded_routing(entry.problem, entry.load))
+    return {"us": round(estimated.us, 2), "error": str(estimated.error)}

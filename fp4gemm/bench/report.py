@@ -125,6 +125,23 @@ def stage_tables(results: dict[str, Any]) -> Iterator[Table]:
             yield table
 
 
+def estimate_tables(results: dict[str, Any]) -> Iterator[Table | str]:
+    """On gfx950: how the simulator's clock fares against this machine."""
+    for title, records in groups(results).items():
+        table = plain_table(f"{title}, estimates (us)", "shape", "measured", "estimate", "difference")
+        remarks = []
+        for record in records:
+            for name, estimate in record.get("estimates", {}).items():
+                measured, us = record["us"].get(name), estimate.get("us")
+                difference = f"{us / measured - 1:+.0%}" if us and measured else "-"
+                table.add_row(f"{shape_of(record)} {name}", figure(measured), figure(us), difference)
+                found = f"An estimate leaves out the timer's overhead, and {estimate.get('error')}."
+                remarks.append(found if us else f"There is no estimate where {estimate['why_none']}")
+        if table.row_count:
+            yield table
+            yield from dict.fromkeys(remarks)
+
+
 def notes(results: dict[str, Any]) -> Iterator[str]:
     if results.get("cut_short"):
         yield "This run was cut short: a shape may have no time, or one from fewer processes."

@@ -21,6 +21,7 @@ from fp4gemm.cli.common import (
     show,
     with_each_m,
 )
+from fp4gemm.estimation.calls import ARCH
 from fp4gemm.format.tensor import prepared_layout
 from fp4gemm.problem import Problem
 from fp4gemm.testing.machine import describe_machine, gpu_target, installed_version
@@ -56,7 +57,8 @@ def bench(
         results = _only(report.load_results(saved), suites)
     else:
         shapes = _shapes(suites or ["contest"], tokens, load or [Load.even])
-        layout = prepared_layout(gpu_target("bench").arch)
+        arch = gpu_target("bench").arch
+        layout = prepared_layout(arch)
         found = (
             {name: peer.why_missing() for name, peer in peers_here().items()} | {FLOOR: None} if peers else {}
         )
@@ -67,7 +69,9 @@ def bench(
             if how["precision"] in wanted and (rotated or not how["rotation"])
         ]
         contenders = [*ours, *(name for name, why in found.items() if not why)]
-        comparison = Comparison(contenders, repeats, processes, stages, jobs or DEFAULT_JOBS, timeout)
+        comparison = Comparison(
+            contenders, repeats, processes, stages, jobs or DEFAULT_JOBS, timeout, arch == ARCH
+        )
         heading = _heading(comparison, {name: why for name, why in found.items() if why})
 
         def keep_so_far(records: list[report.Record]) -> None:
@@ -137,5 +141,6 @@ def _show_results(results: dict[str, Any]) -> None:
     method = f"cold cache, median of {results['repeats']} calls"
     method += f", median of {results['processes']} processes" * (results["processes"] > 1)
     show(f"{results['gpu']}; {results['versions']}; {method}\n")
-    for part in *report.time_tables(results), *report.stage_tables(results), *report.notes(results):
-        show(part)
+    for parts in report.time_tables, report.stage_tables, report.estimate_tables, report.notes:
+        for part in parts(results):
+            show(part)

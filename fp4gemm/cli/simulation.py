@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import fp4gemm
 from fp4gemm.backends.route import Choice
 from fp4gemm.estimation.calls import dry_run, estimate_of, why_no_estimate
 from fp4gemm.estimation.simulator import why_no_aiter_kernels
@@ -16,7 +17,7 @@ def compiled_call(problem: Problem, choice: Choice) -> dict[str, Any]:
     if reason is None:
         try:
             run = dry_run(problem, choice)
-        except ImportError as error:
+        except (ImportError, fp4gemm.sim.SimulationError) as error:
             reason = str(error)
         else:
             estimate = estimate_of(run, problem.op)

@@ -22,7 +22,7 @@ from fp4gemm.cli.common import (
     with_each_m,
 )
 from fp4gemm.estimation.calls import ARCH, why_no_estimate
-from fp4gemm.estimation.simulator import simulator
+from fp4gemm.estimation.simulator import require_tools, simulator
 from fp4gemm.format.rounding import Rounding
 from fp4gemm.problem import MoeProblem, Problem, chunk_tokens
 from fp4gemm.routing.table.files import overlay_path, table_paths
@@ -138,10 +138,9 @@ def _ready_clock(problems: list[Problem], routes: list[str]) -> dict[str, str]:
         m = min(problem.m, chunk_tokens(problem.top_k)) if isinstance(problem, MoeProblem) else problem.m
         if reason := why_no_estimate(replace(problem, m=m), "aiter_ck" if "aiter_ck" in routes else None):
             raise ValueError(f"{label(problem)} has no estimate: {reason}")
-    with simulator(fetch_aiter=any(p.op == "linear" and p.precision == "a4w4" for p in problems)):
-        from fp4gemm.sim.toolchain import find_tool
-
-        find_tool("llvm-objdump")
+    dense = any(problem.op == "linear" and problem.precision == "a4w4" for problem in problems)
+    with simulator(fetch_aiter=dense):
+        require_tools(hip=dense)
     errors = "; ".join(f"for {op}, {error}" for op, error in fp4gemm.sim.CLOCK_ERRORS.items())
     return {"times": f"estimates, not measurements; {errors}"}
 

@@ -8,7 +8,7 @@ import torch
 import fp4gemm
 from fp4gemm.backends.registry import NATIVE_BACKENDS
 from fp4gemm.backends.route import Choice
-from fp4gemm.estimation.simulator import simulator
+from fp4gemm.estimation.simulator import require_tools, simulator
 from fp4gemm.format.rounding import BLOCK
 from fp4gemm.format.tensor import MXFP4Tensor, describe
 from fp4gemm.ops.checks import check_options
@@ -82,25 +82,34 @@ def dry_run(problem: Problem, route: str | Choice | None, topk_ids: torch.Tensor
     x = torch.empty(problem.m, problem.k, dtype=problem.dtype)
     options: dict[str, Any] = {"precision": problem.precision, "rounding": problem.rounding, "route": route}
     with simulator(execute=False, clock=True, fetch_aiter=name == "hip_asm") as run:
+        require_tools(hip=name in ("hip_asm", "two_pass"))
         if isinstance(problem, MoeProblem):
             moe(x, **_moe_operands(problem, topk_ids), **options)
         else:
-            linear(x, blank_weight(problem, problem.n, problem.k), _blank(problem.bias, problem.n), **options)
+            linear(
+                x, _blank_weight(problem, problem.n, problem.k), _blank(problem.bias, problem.n), **options
+            )
     return run
+
+
+def seeded_routing(problem: Problem, load: str) -> torch.Tensor | None:
+    """The `topk_ids` of an "even" or a "skewed" load, or None for a linear layer."""
+    if not isinstance(problem, MoeProblem):
+        return None
+    return draw_routing(problem, load, torch.Generator().manual_seed(0))[1].to(problem.topk_ids)
 
 
 def _moe_operands(problem: MoeProblem, topk_ids: torch.Tensor | None) -> dict[str, Any]:
     experts, n, k = problem.experts, problem.n, problem.k
-    if topk_ids is None:
-        topk_ids = draw_routing(problem, "even", torch.Generator().manual_seed(0))[1].to(problem.topk_ids)
-    elif not isinstance(topk_ids, torch.Tensor) or topk_ids.shape != (problem.m, problem.top_k):
+    topk_ids = seeded_routing(problem, "even") if topk_ids is None else topk_ids
+    if not isinstance(topk_ids, torch.Tensor) or topk_ids.shape != (problem.m, problem.top_k):
         found = (
             f"has shape {list(topk_ids.shape)}" if torch.is_tensor(topk_ids) else f"is {describe(topk_ids)}"
         )
         raise ValueError(f"topk_ids {found}; it must be a tensor of shape {[problem.m, problem.top_k]}")
     return {
-        "gate_up": blank_weight(problem, experts, 2 * n, k),
-        "down": blank_weight(problem, experts, k, n),
+        "gate_up": _blank_weight(problem, experts, 2 * n, k),
+        "down": _blank_weight(problem, experts, k, n),
         "topk_weights": torch.ones(problem.m, problem.top_k, dtype=problem.topk_weights),
         "topk_ids": topk_ids.cpu(),
         "activation": problem.activation,
@@ -114,7 +123,7 @@ def _blank(dtype: torch.dtype | None, *shape: int) -> torch.Tensor | None:
     return None if dtype is None else torch.empty(shape, dtype=dtype)
 
 
-def blank_weight(problem: Problem, *shape: int) -> MXFP4Tensor:
+def _blank_weight(problem: Problem, *shape: int) -> MXFP4Tensor:
     """Its pages are never touched, so it costs no memory."""
     parts = (
         torch.empty(*shape[:-1], shape[-1] // per, dtype=torch.uint8, device="meta") for per in (2, BLOCK)

@@ -51,3 +51,11 @@ def simulator(*, execute: bool = True, clock: bool = False, fetch_aiter: bool = 
             yield run
     except fp4gemm.sim.MissingTool as error:
         raise ImportError(str(error)) from None
+
+
+def require_tools(*, hip: bool) -> None:
+    """Without clang the router would pass over the HIP quantiser, and another call would be estimated."""
+    from fp4gemm.sim.toolchain import find_tool
+
+    for name in "llvm-objdump", "llvm-readelf", *("clang", "ld.lld") * hip:
+        find_tool(name)

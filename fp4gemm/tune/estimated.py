@@ -5,16 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-
 import fp4gemm
 from fp4gemm.backends.route import Choice
-from fp4gemm.estimation.calls import ARCH, dry_run
+from fp4gemm.estimation.calls import ARCH, dry_run, seeded_routing
 from fp4gemm.estimation.simulator import simulator
-from fp4gemm.problem import MoeProblem, Problem
+from fp4gemm.problem import Problem
 from fp4gemm.routing.table.ranges import shared_sizes
 from fp4gemm.routing.table.row import Row
-from fp4gemm.testing.cases import draw_routing
 from fp4gemm.testing.compiling import COMPILE_SECONDS
 from fp4gemm.testing.cut_down import check_trial, cut_down
 from fp4gemm.testing.workers import CallFailedError
@@ -107,8 +104,7 @@ class EstimatedRun(TuningRun):
 
 def _estimate(trial: Trial, load: str) -> dict[str, Any]:
     problem, choice = trial
-    routed = isinstance(problem, MoeProblem) and draw_routing(problem, load, torch.Generator().manual_seed(0))
-    run = dry_run(problem, choice, routed[1] if routed else None)
+    run = dry_run(problem, choice, seeded_routing(problem, load))
     return {
         "us": run.estimate.us,
         "bound": max(run.estimate.kernels, key=lambda kernel: kernel.us).bound,

@@ -2,12 +2,21 @@
 
 import json
 import re
+from importlib import import_module
 from pathlib import Path
 
 import pytest
+import torch
 
 import fp4gemm
 from fp4gemm import Choice, LinearProblem
+from fp4gemm.backends.registry import named_target
+from fp4gemm.bench import comparison
+from fp4gemm.bench.comparison import Comparison
+from fp4gemm.estimation.simulator import simulator
+from fp4gemm.leaderboard import checking
+from fp4gemm.leaderboard.boards import BOARDS, GEMM_BOARD, cut_down
+from fp4gemm.leaderboard.inputs import blank_input, draw_trial
 from fp4gemm.routing.table.files import read_rows
 from fp4gemm.testing.cases import WrongResultError
 from fp4gemm.testing.workers import CallFailedError, Worker
@@ -144,3 +153,51 @@ def test_a_winner_that_is_wrong_in_the_simulator_is_not_written(no_workers, monk
     monkeypatch.setattr(estimated, "check_trial", check)
     assert f"{BEST}}} lost: wrong: it is off" in invoke(TUNE)
     assert tiles()[0][1] != BEST
+
+
+def test_bench_on_gfx950_puts_the_estimate_beside_each_time(no_workers, monkeypatch):
+    """The machine is a stand-in that takes 10 us; the estimate is the real one."""
+    bench = import_module("fp4gemm.cli.bench")
+    monkeypatch.setattr(bench, "gpu_target", lambda command: named_target("gfx950"))
+    monkeypatch.setattr(bench, "describe_machine", lambda: {"gpu": "Fake", "versions": ""})
+    monkeypatch.setattr(Comparison, "_target", named_target("gfx950"))
+    monkeypatch.setattr(Comparison, "_compile", lambda *arguments: None)
+    monkeypatch.setattr(comparison, "_time_entry", lambda *arguments: 10.0)
+    with simulator():  # which has aiter
+        text = invoke("bench 256x4096x1024 --no-peers --json b.json")
+    us = round(fp4gemm.estimate(LinearProblem(256, 4096, 1024)).us, 2)
+    assert re.search(rf"256x4096x1024 a4w4 \| +10.00 \| +{us:.2f} \| +[+-]\d+% ", text) and re.search(
+        ERROR, text
+    )
+    assert text.endswith(invoke("bench --from b.json"))
+
+
+SUBMISSION = """#!POPCORN leaderboard amd-mxfp4-mm
+import torch
+from aiter import gemm_a4w4_asm
+
+def custom_kernel(data):
+    a, _, _, weight, scales = data
+    codes, out = a.view(torch.uint8)[:, : a.shape[1] // 2], a.new_empty(len(a), len(weight))
+    name = "_ZN5aiter41f4gemm_bf16_per1x32Fp4_BpreShuffle_32x128E"
+    return gemm_a4w4_asm(codes, weight, scales, scales, out, name)
+"""
+
+
+@pytest.mark.slow
+def test_submission_check_estimates_each_launch_at_full_size():
+    lines = []
+    checking._report_estimates(SUBMISSION, GEMM_BOARD, lines.append)
+    text = "\n".join(lines)
+    assert text.count("us, bound by") == len(re.findall(ERROR, text)) == 6 and "not a score" in text
+    [us] = re.findall(r"M=64 N=7168 K=2048, estimate: ([\d.]+) us", text)
+    assert float(us) == pytest.approx(6.81, rel=0.2)  # aiter's published time
+
+
+@pytest.mark.parametrize("board", BOARDS.values(), ids=BOARDS)
+def test_a_blank_input_is_shaped_as_the_boards_is(board):
+    def described(data):
+        return [(part.shape, part.dtype) if torch.is_tensor(part) else part for part in data]
+
+    problem = cut_down(board.benchmarks[0])
+    assert described(blank_input(problem)) == described(draw_trial(problem, torch.device("cpu"), 0).data)

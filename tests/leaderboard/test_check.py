@@ -43,6 +43,7 @@ def test_a_built_file_passes_on_the_routes_of_the_real_shapes(built, key, only):
     status, report = check(built[key], "--simulate", *(("--only", only) if only else ()))
     verdict = "PASS, in part. Not checked: all but the test shapes" if only else "PASS"
     assert status == 0 and report.endswith(f"\n{verdict}\n"), report
+    assert ("estimate: " in report) == (only is None)
     assert "banned word, kernelguard)" in report and "geomean" not in report
     assert re.findall(r"^(test|benchmark) +(M=.*?)  +(\w+) ", report, re.MULTILINE) == [
         (kind, shape_label(problem), fp4gemm.resolve(problem, "gfx950").route)

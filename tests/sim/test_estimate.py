@@ -17,6 +17,7 @@ from fp4gemm.estimation.published import Timing, asm_timings, read_timings
 from fp4gemm.estimation.scores import Score, tile_rule_hits
 from fp4gemm.sim.clock.chip import MI355X, Chip
 from fp4gemm.sim.clock.estimate import estimate_launch
+from fp4gemm.sim.toolchain import find_tool
 from fp4gemm.testing.cases import Case
 
 pytestmark = pytest.mark.sim
@@ -85,6 +86,14 @@ def test_the_walk_takes_the_paths_that_execution_takes():
 def test_a_call_with_no_estimate_says_why(problem, options, error, message):
     with pytest.raises(error, match=message):
         fp4gemm.estimate(problem, **options)
+
+
+def test_a_missing_compiler_is_an_error_and_not_another_route(monkeypatch, tmp_path):
+    for name in "llvm-objdump", "llvm-readelf":
+        (tmp_path / name).symlink_to(find_tool(name))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(ImportError, match="needs clang"):
+        fp4gemm.estimate(LinearProblem(256, 3072, 1536))
 
 
 @pytest.fixture(scope="module")
