@@ -24,30 +24,34 @@ gfx950:
        config: {block_m: 16, block_n: 128, block_k: 512, num_warps: 4, num_stages: 2, waves_per_eu: 2, non_temporal: true,
                 lds_stages: 0}}
     - {m: [129, 256], n: 3072, k: 1536, route: hip_asm, config: {tile: 32x128}, source: published}
-    # The test shapes.
-    - {m: [1, 8], n: 2112, k: 7168, route: hip_asm, config: {tile: 32x128}, source: published}
-    - {m: [9, 64], n: 3072, k: 1536, route: hip_asm, config: {tile: 64x128}, source: published}
+    # The test shapes. For the first two, the published choice of hip_asm is estimated over 20% slower.
+    - {m: [1, 8], n: 2112, k: 7168, route: split_k, source: estimated,
+       config: {block_m: 16, block_n: 128, block_k: 512, num_warps: 4, num_stages: 2, waves_per_eu: 3, non_temporal: true,
+                splits: 14}}
+    - {m: [9, 64], n: 3072, k: 1536, route: direct, source: estimated,
+       config: {block_m: 16, block_n: 64, block_k: 512, num_warps: 4, num_stages: 2, waves_per_eu: 2, non_temporal: false,
+                lds_stages: 0}}
     - {m: [129, 256], n: 2880, k: 512, route: hip_asm, config: {tile: 32x384}, source: published}
 
   # The benchmark shapes of amd-moe-mxfp4: DeepSeek-R1 with its shared expert counted in experts and top_k.
   moe:
     - {m: [1, 16], n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: estimated,
-       config: {block_m: 16, busy_block_m: 16, block_n: 64, block_k: 256, num_warps: 2, lds_stages: 3, non_temporal: true,
+       config: {block_m: 16, busy_block_m: 16, block_n: 128, block_k: 256, num_warps: 4, lds_stages: 3, non_temporal: true,
                 down_block_n: 256, down_block_k: 256, down_num_warps: 4, down_lds_stages: 1}}
     - {m: [65, 128], n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: estimated,
-       config: {block_m: 16, busy_block_m: 16, block_n: 64, block_k: 512, num_warps: 4, lds_stages: 3, non_temporal: true,
+       config: {block_m: 16, busy_block_m: 16, block_n: 64, block_k: 256, num_warps: 2, lds_stages: 4, non_temporal: true,
                 down_block_n: 256, down_block_k: 256, down_num_warps: 4, down_lds_stages: 1}}
     - {m: [257, 512], n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: estimated,
-       config: {block_m: 32, busy_block_m: 32, block_n: 128, block_k: 256, num_warps: 4, lds_stages: 3, non_temporal: true,
+       config: {block_m: 32, busy_block_m: 32, block_n: 64, block_k: 512, num_warps: 4, lds_stages: 3, non_temporal: true,
                 down_block_n: 256, down_block_k: 256, down_num_warps: 4, down_lds_stages: 1}}
     - {m: [1, 16], n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: estimated,
-       config: {block_m: 16, busy_block_m: 16, block_n: 64, block_k: 256, num_warps: 4, lds_stages: 3, non_temporal: true,
+       config: {block_m: 16, busy_block_m: 16, block_n: 64, block_k: 256, num_warps: 2, lds_stages: 3, non_temporal: true,
                 down_block_n: 256, down_block_k: 256, down_num_warps: 4, down_lds_stages: 1}}
     - {m: [65, 128], n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: estimated,
-       config: {block_m: 32, busy_block_m: 64, block_n: 64, block_k: 256, num_warps: 2, lds_stages: 3, non_temporal: false,
-                down_block_n: 128, down_block_k: 256, down_num_warps: 4, down_lds_stages: 1}}
+       config: {block_m: 32, busy_block_m: 64, block_n: 128, block_k: 256, num_warps: 4, lds_stages: 3, non_temporal: false,
+                down_block_n: 128, down_block_k: 256, down_num_warps: 2, down_lds_stages: 1}}
     - {m: [257, 512], n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: estimated,
-       config: {block_m: 128, busy_block_m: 128, block_n: 256, block_k: 256, num_warps: 8, lds_stages: 2, non_temporal: false,
+       config: {block_m: 128, busy_block_m: 128, block_n: 256, block_k: 256, num_warps: 8, lds_stages: 3, non_temporal: false,
                 down_block_n: 128, down_block_k: 256, down_num_warps: 4, down_lds_stages: 1}}
     - {m: [257, 512], n: 2048, k: 7168, experts: 33, top_k: 9, route: two_stage, source: estimated,
        config: {block_m: 128, busy_block_m: 256, block_n: 128, block_k: 256, num_warps: 8, lds_stages: 3, non_temporal: false,

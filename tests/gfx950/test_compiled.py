@@ -45,7 +45,8 @@ GPT_OSS = MoeProblem(
 
 
 def check_launches(launches, route, precision):
-    for launch, (multiplies, quantises) in zip(launches, ROLES[route], strict=True):
+    roles = ROLES[route][launches[0].name == "fp4gemm_moe_sort_gate_up" :]
+    for launch, (multiplies, quantises) in zip(launches, roles, strict=True):
         resources, code = launch.resources, launch.resources.instructions
         assert (resources.spills, resources.scratch_bytes) == (0, 0), launch.name
         assert resources.lds_bytes <= LDS_LIMIT, launch.name
@@ -109,7 +110,7 @@ def test_the_fused_k_loop_has_at_most_110_valu_instructions(layout):
 @pytest.mark.newest_triton
 @pytest.mark.parametrize("non_temporal", [False, True])
 def test_non_temporal_marks_the_weight_loads(non_temporal):
-    problem = MoeProblem(16, 256, 512, 8, 2, layout="aiter")
+    problem = MoeProblem(32, 256, 512, 8, 2, layout="aiter")
     choice = fp4gemm.resolve(problem, "gfx950", route=Choice("two_stage", {"non_temporal": non_temporal}))
     with only_compiling("gfx950") as kernels:
         launch_on_blanks(problem, choice)

@@ -35,7 +35,7 @@ def k_loops(assembly):
 def test_a_loop_that_reads_weights_once_keeps_two_steps_in_flight(problem):
     with only_compiling("gfx950") as kernels:
         launch_on_blanks(problem, fp4gemm.resolve(problem, "gfx950"))
-    (kernel,) = (each for each in kernels if each.name in ("fp4gemm_gemm", "fp4gemm_moe_gate_up"))
+    (kernel,) = (each for each in kernels if each.name.endswith(("_gemm", "gate_up")))
     loops = k_loops(kernel.asm["amdgcn"])
     assert loops
     for loop in loops:

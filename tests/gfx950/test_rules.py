@@ -113,6 +113,7 @@ def test_the_portable_form_takes_a_row_and_drops_what_is_amds(row):
             Choice("two_pass", {"lds_stages": 2, "block_m": 256, "block_n": 256, "num_warps": 2}),
             "would spill",
         ),
+        (LAYERS[5], Choice("two_stage", {"fused_sort": True}), "fused_sort needs lds_stages"),
         (LAYERS[5], Choice("two_stage", {"block_m": 64, "busy_block_m": 32}), "less than block_m"),
         (LAYERS[5], Choice("two_stage", {"busy_block_m": 256, "down_num_warps": 1}), "would spill"),
         (replace(LAYERS[2], layout="hopper"), Choice("direct", form="portable"), "layout is 'hopper'"),

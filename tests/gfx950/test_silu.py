@@ -29,7 +29,7 @@ def test_silu_has_the_bits_that_clang_gives():
     problem = MoeProblem(16, 256, 512, 8, 2, layout="aiter")
     with only_compiling("gfx950") as kernels:
         launch_on_blanks(problem, fp4gemm.resolve(problem, "gfx950", route=Choice("two_stage")))
-    (fusion,) = (each.metadata.enable_fp_fusion for each in kernels if each.name == "fp4gemm_moe_gate_up")
+    (fusion,) = (each.metadata.enable_fp_fusion for each in kernels if each.name.endswith("gate_up"))
 
     gate = torch.randn(1 << 18) * 2.0 ** torch.randint(-6, 7, (1 << 18,))
     up, ours, clangs = torch.randn(3, len(gate))

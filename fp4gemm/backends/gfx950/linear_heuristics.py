@@ -64,8 +64,9 @@ def _complete_linear(route: str, given: Config, problem: LinearProblem, target: 
     """The ring's best tile if that suits what is given, and otherwise one for Triton's own loop."""
     plain = _complete_tile(route, {"lds_stages": 0, **given}, problem, target)
     packed = _activation_kind(route, problem) == "packed"
-    short = not packed and problem.k <= _LONGEST_K_WITHOUT_RING * plain.get("splits", 1)
-    if given.get("lds_stages", not short):
+    short = problem.k <= _LONGEST_K_WITHOUT_RING * plain.get("splits", 1)
+    # The ring's waves would each rotate x for themselves, which costs all that the ring gains.
+    if given.get("lds_stages", packed or not (short or problem.rotation)):
         for shape in _packed_shapes(problem, target) if packed else [_fused_shape(plain)]:
             config = _complete_tile(route, {**shape, "lds_stages": 0, **given}, problem, target)
             stages = deepest_ring(config, lambda each: _linear_rejects(route, each, problem, target))

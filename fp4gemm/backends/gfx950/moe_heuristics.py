@@ -6,9 +6,10 @@ The rule was tuned by the simulator's clock, and has not been timed on an MI355X
 
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from fp4gemm.activation import GeGLU, ReLU2, SwiGLU
-from fp4gemm.backends.gfx950.kernels.specs import busy_block_k
+from fp4gemm.backends.gfx950.kernels.specs import FUSED_SORT_TOKENS, busy_block_k
 from fp4gemm.backends.gfx950.tiles import (
     TILE_OPTIONS,
     TRITON_SUPPORTS,
@@ -25,6 +26,7 @@ from fp4gemm.target import Target
 # Offsets inside one expert, and inside one chunk of tokens, have 32 bits.
 _LARGEST_MOE_SIDE = 1 << 17
 _LARGEST_EXPERT_BYTES = 2**31 - 1
+_FUSED_SORT_TOP_K = 32  # every wave holds all the slots
 _STAGE_OPTIONS = ("block_n", "block_k", "num_warps", "lds_stages")
 
 
@@ -38,45 +40,59 @@ def _two_stage_limits(problem: MoeProblem, target: Target) -> str | None:
 
 
 def _complete_two_stage(given: Config, problem: MoeProblem, target: Target) -> Config:
-    """A light tile holds an average expert with room to spare. Only crowded experts get a busy size."""
+    """A tile holds an average expert with room to spare. A shared expert just takes more tiles."""
     tokens = rows_bucket(problem.m)
-    load = rows_bucket(ceil_div(3 * tokens * problem.top_k, 2 * problem.experts))
-    tallest = {4: 128, 8: 64, 16: 64}[precision_of(problem).activation_bits] // row_weight(problem)
-    busy = given.get("busy_block_m", max(min(load, tokens, tallest), given.get("block_m", 16)))
-    light = given.get("block_m", min(busy, 32))
+    slots = tokens * problem.top_k
+    tallest = (128 if problem.precision == "a4w4" else 64) // row_weight(problem)
+    fitting = min(rows_bucket(ceil_div(3 * slots, 2 * problem.experts)), tokens, tallest)
+    busy = given.get("busy_block_m", max(fitting, given.get("block_m", 16)))
+    # Experts that outgrow the tallest tile gain nothing by a light one, which would read their weights again.
+    light = given.get("block_m", min(busy, 32) if slots < 64 * problem.experts else min(busy, 128))
     config = {
         "block_m": light,
         "busy_block_m": busy,
         "num_stages": 2,
         "waves_per_eu": 2,
         # It marks the light tiles' loads, which are a busy expert's too if there is only one size of tile.
-        "non_temporal": light < busy or tokens <= light,
+        "non_temporal": light < busy or busy <= 32,
         "fp32_partials": False,
         **given,
     }
-    tiles = max(min(problem.experts, tokens * problem.top_k), tokens * problem.top_k // busy)
-    for stage, n, k in (
-        ("", problem.activation.projections * problem.n, problem.k),
-        ("down_", problem.k, problem.n),
-    ):
-        # The widest tile that gives each compute unit two workgroups. Wide ones pay only with many rows.
-        widths = (256, 128) if busy > 64 and k > 1024 else (128,)
-        filling = (width for width in widths if tiles * ceil_div(n, width) >= 2 * target.compute_units)
-        block_n = config.setdefault(stage + "block_n", next(filling, 64 if busy <= 32 else 128))
-        config.setdefault(stage + "num_warps", max(2, block_n // 32))
-        ring = {stage + "block_k": 256, stage + "lds_stages": 2, **config}
+    tiles = max(min(problem.experts, slots), slots // busy)
+    # Most of a fused sort's programs should find a token. And rotating in its loop costs more than a launch.
+    few = tokens == FUSED_SORT_TOKENS and problem.experts <= 2 * slots and not problem.rotation
+    for fused_sort in (True, False) if few else (False,):
+        whole = {"fused_sort": fused_sort, **config}
+        whole = _complete_stage("", whole, problem, tiles / target.compute_units)
+        whole = _complete_stage("down_", whole, problem, tiles / target.compute_units)
+        if not _two_stage_rejects(whole, problem, target):
+            break
+    return whole
+
+
+def _complete_stage(stage: str, given: Config, problem: MoeProblem, tiles_a_unit: float) -> dict[str, Any]:
+    n, k = (problem.k, problem.n) if stage else (problem.activation.projections * problem.n, problem.k)
+    tall, short_k = given["busy_block_m"] > 64, k <= 512
+    # With many rows, wide tiles load the least. With few, each compute unit wants two workgroups or more.
+    plenty = tiles_a_unit * ceil_div(n, 128) >= 2
+    width = 256 if tall and not short_k else 128 if tall or plenty else 64
+    block_n = given.get(stage + "block_n", width)
+    config = {stage + "block_n": block_n, stage + "num_warps": max(2, block_n // 32), **given}
+    # Over a short K, it is a compute unit's other workgroups that keep loads in flight.
+    for stages in (1,) if short_k else (3, 2):
+        ring = {stage + "block_k": 256, stage + "lds_stages": stages, **config}
         if ring[stage + "lds_stages"] and not _stage_fault(stage, ring, problem):
-            config = ring
-        config.setdefault(stage + "block_k", leanest_block_k(k, light, problem))
-        config.setdefault(stage + "lds_stages", 0)
-    return config
+            return ring
+    block_k = leanest_block_k(k, given["block_m"], problem)
+    return {stage + "block_k": block_k, stage + "lds_stages": 0, **config}
 
 
 def _stage_fault(stage: str, config: Config, problem: MoeProblem) -> str | None:
     own = {**config, **{option: config[stage + option] for option in _STAGE_OPTIONS}}
+    packed = precision_of(problem).quantizes and not (config["fused_sort"] and not stage)
     steps = own["block_k"], busy_block_k(problem, own["block_k"], own["lds_stages"])
     faults = (
-        tile_fault((m, own["block_n"], k), own, problem, packed=precision_of(problem).quantizes)
+        tile_fault((m, own["block_n"], k), own, problem, packed=packed)
         for m, k in zip((own["block_m"], own["busy_block_m"]), steps, strict=True)
     )
     return next(filter(None, faults), None)
@@ -85,6 +101,10 @@ def _stage_fault(stage: str, config: Config, problem: MoeProblem) -> str | None:
 def _two_stage_rejects(config: Config, problem: MoeProblem, target: Target) -> str | None:
     if (busy := config["busy_block_m"]) < (light := config["block_m"]):
         return f"busy_block_m is {busy}, which is less than block_m, {light}"
+    if config["fused_sort"] and (busy > FUSED_SORT_TOKENS or not config["lds_stages"]):
+        return f"fused_sort needs lds_stages, and tiles of {FUSED_SORT_TOKENS} rows"
+    if config["fused_sort"] and problem.top_k > _FUSED_SORT_TOP_K:
+        return f"top_k is {problem.top_k}; fused_sort takes up to {_FUSED_SORT_TOP_K}"
     return _stage_fault("", config, problem) or _stage_fault("down_", config, problem)
 
 
@@ -100,6 +120,7 @@ def _two_stage_candidates(problem: MoeProblem, target: Target) -> Iterator[Confi
         ("lds_stages", (0, 3)),
         ("down_lds_stages", (0, 1, 3)),
         ("non_temporal", (False,)),
+        ("fused_sort", (False,)),
     ):
         yield from ({option: value} for value in values)
 
@@ -116,6 +137,7 @@ def triton_moe_route(name: str, build: Callable[..., MoeLauncher]) -> Route:
             "busy_block_m": (16, 32, 64, 128, 256),
             "block_n": (64, 128, 256),  # gate and up rows together
             **{f"down_{option}": TILE_OPTIONS[option] for option in _STAGE_OPTIONS},
+            "fused_sort": (False, True),
             "fp32_partials": (False, True),
         },
         limits=_two_stage_limits,

@@ -6,7 +6,7 @@ A lane holds eight neighbouring values, as four dwords of two, and four neighbou
 import triton
 import triton.language as tl
 
-from fp4gemm.backends.gfx950.kernels.dialects import indices
+from fp4gemm.backends.gfx950.kernels.dialects import indices, is_gluon
 from fp4gemm.format.mxfp8 import MXFP8_SCALE_OFFSET
 from fp4gemm.format.rotation import ROTATION_FACTOR
 
@@ -61,8 +61,9 @@ def quantize_pairs(tile: tl.tensor, dtype: tl.constexpr, spec: tl.constexpr) -> 
     if spec.bits == 16:
         result: tl.tuple = (_values_of(pairs, dtype).reshape(rows, blocks * 32),)
     else:
-        # Each lane works out its scale before the maximum, or Triton would repeat that work in every wave.
-        largest = _fp32_bits(_largest_magnitude(pairs), dtype)
+        largest = _largest_magnitude(pairs, dtype == tl.bfloat16 and spec.ties_away)
+        # In Triton each lane works out a scale before the maximum, or every wave would repeat that work.
+        largest = _fp32_bits(tl.max(largest, 2, keep_dims=True) if is_gluon(tile.type) else largest, dtype)
         top = (largest + spec.scale_carry) >> 23
         scales = tl.maximum(top, 2) - 2 if spec.bits == 4 else tl.minimum(top + _FP8_SCALE_OFFSET, 254)
         scales = tl.max(tl.where(largest < 0x7F800000, scales, 255), 2, keep_dims=True)
@@ -107,12 +108,13 @@ def _other_lane(values: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _largest_magnitude(pairs: tl.tuple) -> tl.tensor:
+def _largest_magnitude(pairs: tl.tuple, widened_anyway: tl.constexpr) -> tl.tensor:
     """In the top half of an fp32, bf16 and fp16 magnitudes both keep their order. fp32's abs is free."""
-    largest = tl.abs(pairs[0].to(tl.float32, bitcast=True))
-    for index in tl.static_range(1, 8):
+    values, largest = _widen(pairs, tl.bfloat16, True), 0.0
+    for index in tl.static_range(8):
         value = (pairs[index // 2] << index % 2 * 16).to(tl.float32, bitcast=True)
-        largest = tl.maximum(largest, tl.abs(value), propagate_nan=tl.PropagateNan.ALL)
+        value = tl.abs(values[index] if widened_anyway else value)
+        largest = tl.maximum(largest, value, propagate_nan=tl.PropagateNan.ALL) if index else value
     return largest.to(tl.uint32, bitcast=True) >> 16 & 0x7FFF
 
 

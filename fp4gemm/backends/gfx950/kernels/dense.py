@@ -92,7 +92,7 @@ def build_triton_split_k(
         x, w, bias = operands
         partials = x.new_empty(splits, m, n, dtype=torch.float32)
         gemm((x,), w, None, partials)
-        fp4gemm_sum_splits[grid](partials, bias, out, m, n, splits, num_warps=1)
+        fp4gemm_sum_splits[grid](partials, bias, out, m, n, splits, num_warps=1, enable_fp_fusion=False)
 
     return launch
 

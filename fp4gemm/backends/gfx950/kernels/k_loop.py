@@ -27,7 +27,7 @@ def multiply_tile(
     """The fp32 product of a tile of x and a tile of w, over the split of K that the grid's second axis names.
 
     x is (values,) or (codes, scales). The rows of each are (first, count), and w's first is a multiple of 32.
-    x's are gathered if a third item points to their numbers.
+    x's are gathered if a third item points to their numbers, or is an int64 with one in each hex digit.
     """
     row = w_rows[0].to(tl.int64)
     w = w[0] + row * (loop.k // 2), w[1] + row * scale_row_bytes(loop.k, loop.shuffled_weights)

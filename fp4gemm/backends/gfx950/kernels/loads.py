@@ -26,7 +26,10 @@ def activation_rows(places: tl.tensor, which: tl.tuple) -> tl.tuple:
     """The rows of x that fill these places of a tile, and whether they exist."""
     rows = which[0] + places
     if len(which) == 3:
-        rows = tl.load(which[2] + tl.minimum(rows, which[0] + which[1] - 1))
+        if which[2].dtype.is_ptr():
+            rows = tl.load(which[2] + tl.minimum(rows, which[0] + which[1] - 1))
+        else:
+            rows = (which[2] >> 4 * (places & 15)).to(tl.int32) & 15
     return rows, places < which[1]
 
 

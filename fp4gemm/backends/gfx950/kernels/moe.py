@@ -1,5 +1,6 @@
-"""`two_stage`: sort and quantise, gate/up, down, combine. Four launches, and the host never reads a count."""
+"""`two_stage`: sort and quantise, gate/up, down, combine. The host never reads a count."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ import triton.language as tl
 
 from fp4gemm.backends.gfx950.kernels.dialects import in_dialect
 from fp4gemm.backends.gfx950.kernels.moe_activation import activation_spec
+from fp4gemm.backends.gfx950.kernels.moe_fused_sort import fp4gemm_moe_sort_gate_up
 from fp4gemm.backends.gfx950.kernels.moe_gemms import (
     COMBINED_AT_ONCE,
     fp4gemm_moe_combine,
@@ -16,10 +18,20 @@ from fp4gemm.backends.gfx950.kernels.moe_gemms import (
 )
 from fp4gemm.backends.gfx950.kernels.moe_sort import most_tiles, sort_and_quantize
 from fp4gemm.backends.gfx950.kernels.quantizer import empty_packed
-from fp4gemm.backends.gfx950.kernels.specs import Tiling, busy_block_k
+from fp4gemm.backends.gfx950.kernels.specs import FUSED_SORT_TOKENS, Tiling, busy_block_k
 from fp4gemm.format.layouts import ceil_div, round_up
 from fp4gemm.problem import MoeLauncher, MoeOperands, MoeProblem
 from fp4gemm.target import Target
+
+# Fills the list of tiles and the intermediate, and returns each slot's row.
+_GateUp = Callable[[MoeOperands, torch.Tensor, tuple[torch.Tensor, ...]], torch.Tensor]
+_RUN = 4
+_SHARING_ROWS = 64  # experts that get smaller tiles seldom have two
+
+
+def _run_of(columns: int, busy_block_m: int) -> int:
+    """How many neighbouring tiles go to one die. With a multiple of 8 columns, they all do anyway."""
+    return _RUN if columns % 8 and busy_block_m >= _SHARING_ROWS else 1
 
 
 def _light_and_busy(problem: MoeProblem, light: Tiling, busy_block_m: int) -> tuple[Tiling, Tiling]:
@@ -28,96 +40,105 @@ def _light_and_busy(problem: MoeProblem, light: Tiling, busy_block_m: int) -> tu
     return light, replace(light, block_m=busy_block_m, block_k=block_k, non_temporal=False)
 
 
+def _build_gate_up(problem: MoeProblem, tiling: Tiling, busy_block_m: int, tile_count: int) -> _GateUp:
+    """Two launches: the sort with x's quantiser, and then the GEMM."""
+    inter, height = problem.n, problem.activation.projections * problem.n
+    loops = [
+        each.loop(problem, height, problem.k, packed=True, pair_distance=height - inter)
+        for each in _light_and_busy(problem, tiling, busy_block_m)
+    ]
+    columns, quantizer = ceil_div(height, tiling.block_n), loops[0].quantizer
+    kernel = in_dialect(fp4gemm_moe_gate_up, loops[0].lds_stages > 0)[(tile_count * columns,)]
+    dtype = tl.bfloat16 if problem.dtype == torch.bfloat16 else tl.float16
+    constants = (
+        problem.experts,
+        inter,
+        _run_of(columns, busy_block_m),
+        *loops,
+        activation_spec(problem.activation),
+        dtype,
+    )
+    options = tiling.compiler_options()
+
+    def launch(operands: MoeOperands, tiles: torch.Tensor, hidden: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        x, w = operands.x, (operands.gate_up.data, operands.gate_up.scales)
+        packed = empty_packed(x, *x.shape, quantizer) if quantizer.changes_values else None
+        slots = sort_and_quantize(problem, operands, packed, quantizer)
+        order = slots.first_rows, slots.token_of_row, tiles
+        kernel(packed or (x,), *order, w, operands.gate_up_bias, hidden, *constants, **options)
+        return slots.row_of_slot
+
+    return launch
+
+
+def _build_sorting_gate_up(problem: MoeProblem, tiling: Tiling) -> _GateUp:
+    inter, height, slots = problem.n, problem.activation.projections * problem.n, problem.m * problem.top_k
+    loop = tiling.loop(problem, height, problem.k, packed=False, pair_distance=height - inter)
+    kernel = fp4gemm_moe_sort_gate_up[(problem.experts * ceil_div(height, tiling.block_n),)]
+    constants = problem.experts, problem.top_k, inter, loop, activation_spec(problem.activation)
+    options = tiling.compiler_options()
+
+    def launch(operands: MoeOperands, tiles: torch.Tensor, hidden: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        x, w, expert_map = operands.x, (operands.gate_up.data, operands.gate_up.scales), operands.expert_map
+        row_of_slot = x.new_empty(slots, dtype=torch.int32)
+        order = operands.topk_ids, slots, row_of_slot
+        mapping = expert_map, 0 if expert_map is None else len(expert_map)
+        kernel(x, *order, w, tiles, operands.gate_up_bias, hidden, *mapping, *constants, **options)
+        return row_of_slot
+
+    return launch
+
+
 def build_triton_two_stage(
     problem: MoeProblem,
     target: Target,
     busy_block_m: int,
-    down_block_n: int,
-    down_block_k: int,
-    down_num_warps: int,
-    down_lds_stages: int,
+    fused_sort: bool,
     fp32_partials: bool,
     **options: Any,
 ) -> MoeLauncher:
-    tokens, inter, hidden_size, rows = problem.m, problem.n, problem.k, problem.m * problem.top_k
-    first = Tiling(**options)
-    second = replace(
-        first,
-        block_n=down_block_n,
-        block_k=down_block_k,
-        num_warps=down_num_warps,
-        lds_stages=down_lds_stages,
+    down_options = {name[5:]: options.pop(name) for name in list(options) if name.startswith("down_")}
+    first, second = Tiling(**options), Tiling(**options | down_options)
+    inter, n, rows, columns = (
+        problem.n,
+        problem.k,
+        problem.m * problem.top_k,
+        ceil_div(problem.k, second.block_n),
     )
-    height = problem.activation.projections * inter
-    gate_up_loops = [
-        tiling.loop(problem, height, hidden_size, packed=True, pair_distance=height - inter)
-        for tiling in _light_and_busy(problem, first, busy_block_m)
+    if fused_sort and first.native and problem.m <= FUSED_SORT_TOKENS:
+        tile_count, gate_up = problem.experts, _build_sorting_gate_up(problem, first)
+    else:
+        # Runs of tiles must fill all 8 dies.
+        tile_count = round_up(
+            most_tiles(problem, busy_block_m), 8 * _RUN if busy_block_m >= _SHARING_ROWS else 1
+        )
+        gate_up = _build_gate_up(problem, first, busy_block_m, tile_count)
+    loops = [
+        each.loop(problem, n, inter, packed=True) for each in _light_and_busy(problem, second, busy_block_m)
     ]
-    down_loops = [
-        tiling.loop(problem, hidden_size, inter, packed=True)
-        for tiling in _light_and_busy(problem, second, busy_block_m)
-    ]
-    up_columns, down_columns = ceil_div(height, first.block_n), ceil_div(hidden_size, down_block_n)
-    # With a multiple of 8 columns, each column stays on one die as it is. Light tiles have little to share.
-    up_run, down_run = (
-        4 if columns % 8 and busy_block_m >= 64 else 1 for columns in (up_columns, down_columns)
-    )
-    tile_count = round_up(most_tiles(problem, busy_block_m), 1 if up_run == down_run == 1 else 32)
-    gate_up_kernel = in_dialect(fp4gemm_moe_gate_up, gate_up_loops[0].lds_stages > 0)[
-        (tile_count * up_columns,)
-    ]
-    down_kernel = in_dialect(fp4gemm_moe_down, down_loops[0].lds_stages > 0)[(tile_count * down_columns,)]
-    combine_kernel = fp4gemm_moe_combine[(tokens, ceil_div(hidden_size, COMBINED_AT_ONCE.value))]
+    down = in_dialect(fp4gemm_moe_down, loops[0].lds_stages > 0)[(tile_count * columns,)]
+    down_constants, down_options = (n, _run_of(columns, busy_block_m), *loops), second.compiler_options()
+    combine = fp4gemm_moe_combine[(problem.m, ceil_div(n, COMBINED_AT_ONCE.value))]
     # Left to itself the compiler saves registers, by waiting for some loads before it issues the rest.
     combine_options = replace(first, num_warps=1, waves_per_eu=4).compiler_options()
-    dtype = tl.bfloat16 if problem.dtype == torch.bfloat16 else tl.float16
-    quantizer, activation = first.quantizer(problem), activation_spec(problem.activation)
-    partials = (
-        [(hidden_size, torch.float32)]
-        if fp32_partials
-        else [(hidden_size, torch.float16), (down_columns, torch.float32)]
-    )
+    partials = [(n, torch.float32)] if fp32_partials else [(n, torch.float16), (columns, torch.float32)]
 
     def launch(operands: MoeOperands, out: torch.Tensor) -> None:
-        x, gate_up, down = operands.x, operands.gate_up, operands.down
-        packed = empty_packed(x, tokens, hidden_size, quantizer) if quantizer.changes_values else None
-        hidden, tiles = empty_packed(x, rows, inter, quantizer), x.new_empty(tile_count, dtype=torch.int64)
+        x, w = operands.x, (operands.down.data, operands.down.scales)
+        hidden, tiles = (
+            empty_packed(x, rows, inter, loops[0].quantizer),
+            x.new_empty(tile_count, dtype=torch.int64),
+        )
         results = tuple(x.new_empty(rows, width, dtype=kind) for width, kind in partials)
-        slots = sort_and_quantize(problem, operands, packed, quantizer)
-        gate_up_kernel(
-            packed or (x,),
-            slots.first_rows,
-            slots.token_of_row,
-            tiles,
-            (gate_up.data, gate_up.scales),
-            operands.gate_up_bias,
-            hidden,
-            problem.experts,
-            inter,
-            up_run,
-            *gate_up_loops,
-            activation,
-            dtype,
-            **first.compiler_options(),
-        )
-        down_kernel(
-            hidden,
-            tiles,
-            (down.data, down.scales),
-            operands.down_bias,
+        row_of_slot = gate_up(operands, tiles, hidden)
+        down(hidden, tiles, w, operands.down_bias, results, *down_constants, **down_options)
+        combine(
             results,
-            hidden_size,
-            down_run,
-            *down_loops,
-            **second.compiler_options(),
-        )
-        combine_kernel(
-            results,
-            slots.row_of_slot,
+            row_of_slot,
             operands.topk_weights,
             out,
-            hidden_size,
-            down_block_n,
+            n,
+            second.block_n,
             problem.top_k,
             **combine_options,
         )

@@ -26,13 +26,12 @@ def _place_in_grid(column_tiles: tl.constexpr, run: tl.constexpr) -> tl.tuple:
     """
     program = tl.program_id(0).to(tl.uint32)
     group = program // (8 * run) * 8 + program % 8
-    return (group // column_tiles * run + program // 8 % run).to(tl.int32), (group % column_tiles).to(
-        tl.int32
-    )
+    index = group // column_tiles * run + program // 8 % run
+    return index.to(tl.int32), (group % column_tiles).to(tl.int32)
 
 
 @triton.jit
-def _gate_up_tile(
+def gate_up_tile(
     x: tl.tuple,
     token_of_row: tl.tensor,
     w: tl.tuple,
@@ -67,10 +66,8 @@ def _gate_up_tile(
     first = column_tile * parts[0].shape[1]
     store_tile(hidden[0] + (first_row.to(tl.int64) * stride + first), stride, parts[0], count, stride - first)
     if quantizer.bits < 16:
-        rows, blocks = (
-            indices(parts[1], 0)[:, None],
-            column_tile * (width // 32) + indices(parts[1], 1)[None, :],
-        )
+        rows = indices(parts[1], 0)[:, None]
+        blocks = column_tile * (width // 32) + indices(parts[1], 1)[None, :]
         mask = (rows < count) & (blocks < inter // 32)
         tl.store(hidden[1] + scale_offsets(first_row + rows, blocks, inter), parts[1], mask)
 
@@ -97,12 +94,17 @@ def fp4gemm_moe_gate_up(
     index, column_tile = _place_in_grid(column_tiles, run)
     tile = find_tile(first_rows, index, experts, busy.block_m, busy.lds_stages > 0)
     if busy.block_m > light.block_m and tile[2] > light.block_m:
-        _gate_up_tile(x, token_of_row, w, bias, hidden, tile, column_tile, inter, busy, activation, dtype)
+        gate_up_tile(x, token_of_row, w, bias, hidden, tile, column_tile, inter, busy, activation, dtype)
     elif tile[2] > 0:
-        _gate_up_tile(x, token_of_row, w, bias, hidden, tile, column_tile, inter, light, activation, dtype)
+        gate_up_tile(x, token_of_row, w, bias, hidden, tile, column_tile, inter, light, activation, dtype)
+    note_tile(tiles + index, tile, column_tile)
+
+
+@triton.jit
+def note_tile(entry: tl.tensor, tile: tl.tuple, column_tile: tl.tensor) -> None:
+    """As one word, since down would pay a round trip for each part."""
     if column_tile == 0:
-        # As one word, since a load for each part would be a round trip for each.
-        tl.store(tiles + index, tile[1].to(tl.int64) << 32 | tile[0] << 16 | tile[2])
+        tl.store(entry, tile[1].to(tl.int64) << 32 | tile[0] << 16 | tile[2])
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from triton.experimental.gluon import language as gl
 
-from fp4gemm.backends.gfx950.kernels.quantizer import RUN_BLOCKS, RUN_WARPS, quantize_run
+from fp4gemm.backends.gfx950.kernels.quantizer import RUN_BLOCKS, RUN_OPTIONS, RUN_WARPS, quantize_run
 from fp4gemm.backends.gfx950.kernels.specs import QuantizerSpec
 from fp4gemm.format.layouts import ceil_div
 from fp4gemm.format.rounding import BLOCK
@@ -30,13 +30,13 @@ class SortedSlots(NamedTuple):
 
 
 @triton.jit
-def _experts_of(routing: tl.tuple, slots: tl.tensor, stop: tl.tensor, experts: tl.constexpr) -> tl.tensor:
+def experts_of(routing: tl.tuple, slots: tl.tensor, stop: tl.tensor, experts: tl.constexpr) -> tl.tensor:
     """Each slot's index in this bank. A slot that adds nothing gets the one past the last."""
-    ids = tl.load(routing[0] + slots, slots < stop, other=0)
-    known = slots < stop
+    # In Gluon a masked load is a branch, so these read some other entry instead.
+    ids, known = tl.load(routing[0] + tl.minimum(slots, stop - 1)), slots < stop
     if routing[1] is not None:
         known &= (ids >= 0) & (ids < routing[2])
-        ids = tl.load(routing[1] + ids, known, other=0)
+        ids = tl.load(routing[1] + tl.where(known, ids, 0))
     return tl.where(known & (ids >= 0) & (ids < experts), ids, experts).to(tl.int32)
 
 
@@ -48,7 +48,7 @@ def _place_slots(
     earlier, own = tl.zeros_like(lanes), tl.zeros_like(lanes)
     for first in range(0, slot_count, _TURNS_AT_ONCE * _LANES):
         for turn in tl.static_range(_TURNS_AT_ONCE):
-            ids = _experts_of(routing, first + turn * _LANES + lanes, slot_count, experts)
+            ids = experts_of(routing, first + turn * _LANES + lanes, slot_count, experts)
             earlier, own = earlier + (ids < expert), own + (ids == expert)
     first_row = tl.sum(earlier)
     rows = first_row + tl.cumsum(own) - own
@@ -56,7 +56,7 @@ def _place_slots(
         # Every load comes before the stores, which the compiler would not move it past.
         owned: tl.tuple = ()
         for turn in tl.static_range(_TURNS_AT_ONCE):
-            owned += (_experts_of(routing, first + turn * _LANES + lanes, slot_count, experts) == expert,)
+            owned += (experts_of(routing, first + turn * _LANES + lanes, slot_count, experts) == expert,)
         for turn in tl.static_range(_TURNS_AT_ONCE):
             slots = first + turn * _LANES + lanes
             mask = owned[turn] & (slots < slot_count)
@@ -148,6 +148,6 @@ def sort_and_quantize(
         problem.experts,
         problem.top_k,
         quantizer,
-        num_warps=RUN_WARPS,
+        **RUN_OPTIONS,
     )
     return result

@@ -11,6 +11,7 @@ from fp4gemm.format.layouts import ceil_div, round_up
 from fp4gemm.format.rounding import BLOCK
 
 RUN_WARPS = 8
+RUN_OPTIONS = {"num_warps": RUN_WARPS, "enable_fp_fusion": False}
 RUN_BLOCKS = tl.constexpr(16 * RUN_WARPS)
 
 
@@ -53,7 +54,5 @@ def empty_packed(like: torch.Tensor, rows: int, k: int, spec: QuantizerSpec) -> 
 def quantize_with_triton(x: torch.Tensor, spec: QuantizerSpec) -> tuple[torch.Tensor, ...]:
     (rows, k), blocks = x.shape, x.numel() // BLOCK
     packed = empty_packed(x, rows, k, spec)
-    fp4gemm_quantize_blocks[(ceil_div(blocks, RUN_BLOCKS.value),)](
-        x, packed, blocks, k, spec, num_warps=RUN_WARPS
-    )
+    fp4gemm_quantize_blocks[(ceil_div(blocks, RUN_BLOCKS.value),)](x, packed, blocks, k, spec, **RUN_OPTIONS)
     return packed

@@ -10,6 +10,8 @@ from fp4gemm.format.layouts import ceil_div
 from fp4gemm.format.rounding import DEFAULT_ROUNDING, SCALE_CARRY
 from fp4gemm.problem import Problem, precision_of
 
+FUSED_SORT_TOKENS = 16  # the most whose numbers fit the hex digits of an int64
+
 
 class QuantizerSpec(NamedTuple):
     bits: int  # with 16, the values are at most rotated
