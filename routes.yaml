@@ -24,14 +24,15 @@ gfx950:
        config: {block_m: 16, block_n: 128, block_k: 512, num_warps: 4, num_stages: 2, waves_per_eu: 2, non_temporal: true,
                 lds_stages: 0}}
     - {m: [129, 256], n: 3072, k: 1536, route: hip_asm, config: {tile: 32x128}, source: published}
-    # The test shapes. For the first two, the published choice of hip_asm is estimated over 20% slower.
+    # The test shapes. The published choice, hip_asm, is estimated to take 1.3 to 2 times as long.
     - {m: [1, 8], n: 2112, k: 7168, route: split_k, source: estimated,
        config: {block_m: 16, block_n: 128, block_k: 512, num_warps: 4, num_stages: 2, waves_per_eu: 3, non_temporal: true,
                 splits: 14}}
     - {m: [9, 64], n: 3072, k: 1536, route: direct, source: estimated,
        config: {block_m: 16, block_n: 64, block_k: 512, num_warps: 4, num_stages: 2, waves_per_eu: 2, non_temporal: false,
                 lds_stages: 0}}
-    - {m: [129, 256], n: 2880, k: 512, route: hip_asm, config: {tile: 32x384}, source: published}
+    - {m: [129, 256], n: 2880, k: 512, route: direct, source: estimated,
+       config: {block_m: 32, block_n: 128, block_k: 512, num_warps: 4, num_stages: 2, waves_per_eu: 2, non_temporal: false}}
 
   # The benchmark shapes of amd-moe-mxfp4: DeepSeek-R1 with its shared expert counted in experts and top_k.
   moe:
