@@ -99,6 +99,15 @@ class MoeOperands(NamedTuple):
     expert_map: torch.Tensor | None = None
 
 
+class MoeGradients(NamedTuple):
+    """In fp32."""
+
+    x: torch.Tensor
+    topk_weights: torch.Tensor
+    gate_up_bias: torch.Tensor
+    down_bias: torch.Tensor
+
+
 # A launcher is built once for a problem and then writes `out`, its last argument. It is given checked,
 # contiguous tensors on the current device. x and out are 2-D, 16-byte aligned and have at least one row.
 LinearLauncher = Callable[[LinearOperands, torch.Tensor], None]

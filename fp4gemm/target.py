@@ -1,6 +1,7 @@
 """Which architecture runs a device's tensors."""
 
 import functools
+import importlib.util
 import sys
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,11 +15,18 @@ class Target:
 
     arch: str
     compute_units: int = 1
+    shared_bytes: int = 0  # for one block, or 0 for whatever the architecture usually has
     # (name, why) of each dependency known to be missing. One counts as present until a route needs it.
     missing: tuple[tuple[str, str], ...] = ()
 
     def lacking(self, dependency: str, why: str) -> "Target":
         return replace(self, missing=(*self.missing, (dependency, why)))
+
+
+@functools.cache
+def has_triton() -> bool:
+    """sm_90's own routes run without it."""
+    return importlib.util.find_spec("triton") is not None
 
 
 def active_triton_driver() -> Any:
@@ -41,6 +49,7 @@ def target_of(device: torch.device) -> Target:
 
 @functools.cache
 def _gpu_target(index: int) -> Target:
-    gpu = torch.cuda.get_device_properties(index)
+    gpu: Any = torch.cuda.get_device_properties(index)
     arch = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
-    return Target(arch, gpu.multi_processor_count)
+    shared_bytes = gpu.shared_memory_per_block if torch.version.hip else gpu.shared_memory_per_block_optin
+    return Target(arch, gpu.multi_processor_count, shared_bytes)

@@ -1,7 +1,7 @@
 """The back ends, and which of them serve an architecture."""
 
 from fp4gemm.backends.gfx950.routes import GFX950
-from fp4gemm.backends.plain_torch import PLAIN_TORCH
+from fp4gemm.backends.plain_torch.routes import PLAIN_TORCH
 from fp4gemm.backends.portable.routes import PORTABLE
 from fp4gemm.backends.route import Backend
 from fp4gemm.backends.sm90.routes import SM90

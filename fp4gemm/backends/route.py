@@ -4,8 +4,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
 
+import torch
+
 from fp4gemm.format.layouts import PLAIN, Layout
-from fp4gemm.problem import Launcher, Problem
+from fp4gemm.format.tensor import MXFP4Tensor
+from fp4gemm.problem import Launcher, MoeGradients, MoeOperands, MoeProblem, Problem
 from fp4gemm.target import Target
 
 Config = Mapping[str, Any]
@@ -16,8 +19,8 @@ FORMS = ("native", "portable")
 class Choice:
     """A route, its config and its form. Options that `config` leaves out are filled in by rule.
 
-    The "native" form is an architecture's own kernel. The "portable" form is the Triton kernel without
-    AMD's instructions, which runs on any GPU; it takes gfx950's configs and drops their AMD-only options.
+    The "native" form is an architecture's own kernel. The "portable" form is a Triton kernel that runs on
+    any GPU. It takes gfx950's configs too: it drops their AMD-only options, and cuts a tile down to fit.
     """
 
     route: str
@@ -103,6 +106,15 @@ class Route:
         return config
 
 
+@dataclass(frozen=True)
+class Gradients:
+    """Backward passes for every layout and option. They are given dense, aligned 2-D tensors with rows."""
+
+    # `grad @ w.dequantize()`, in grad's dtype.
+    linear: Callable[[torch.Tensor, MXFP4Tensor], torch.Tensor]
+    moe: Callable[[torch.Tensor, MoeOperands, MoeProblem, Target], MoeGradients]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Backend:
     routes: tuple[Route, ...]
@@ -111,6 +123,8 @@ class Backend:
     # What `prepare()` gives, and the size of the usual chip.
     layout: Layout = PLAIN
     compute_units: int = 1
+    # None leaves them to the next back end.
+    gradients: Gradients | None = None
 
     def find(self, op: str, name: str) -> Route | None:
         return next((route for route in self.routes if (route.op, route.name) == (op, name)), None)

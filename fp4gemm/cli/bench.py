@@ -13,16 +13,17 @@ from fp4gemm.bench.plots import check_plot_file, save_plot
 from fp4gemm.cli.common import (
     Jobs,
     Load,
+    Portable,
     Precision,
     Tokens,
     check_writable,
     progress_bars,
     save_json,
     show,
+    timed_layout,
     with_each_m,
 )
 from fp4gemm.estimation.calls import ARCH
-from fp4gemm.format.tensor import prepared_layout
 from fp4gemm.problem import Problem
 from fp4gemm.testing.machine import describe_machine, gpu_target, installed_version
 from fp4gemm.testing.shapes import SUITES, named_problems
@@ -37,6 +38,7 @@ def bench(
     ] = None,
     precision: Annotated[list[Precision] | None, typer.Option(help="Repeatable. Default: a4w4.")] = None,
     rotated: Annotated[bool, typer.Option("--rotated", help="Time rotated weights too.")] = False,
+    portable: Portable = False,
     load: Annotated[list[Load] | None, typer.Option(help="Experts' load. Repeatable. Default: even.")] = None,
     tokens: Tokens = None,
     peers: Annotated[bool, typer.Option(help="Time the peers and the floor too.")] = True,
@@ -58,7 +60,7 @@ def bench(
     else:
         shapes = _shapes(suites or ["contest"], tokens, load or [Load.even])
         arch = gpu_target("bench").arch
-        layout = prepared_layout(arch)
+        layout = timed_layout(arch, portable)
         found = (
             {name: peer.why_missing() for name, peer in peers_here().items()} | {FLOOR: None} if peers else {}
         )

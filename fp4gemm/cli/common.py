@@ -15,8 +15,10 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from fp4gemm.backends.registry import backends_for
 from fp4gemm.files import write_atomically
 from fp4gemm.format.rounding import Rounding
+from fp4gemm.format.tensor import prepared_layout
 from fp4gemm.problem import Problem
 from fp4gemm.routing.table.format import sizes_of
 from fp4gemm.testing.shapes import checked_problem
@@ -51,6 +53,7 @@ SizeK = Annotated[int, typer.Argument(metavar="K", help="Columns of x, or the hi
 Experts = Annotated[int | None, typer.Option(help="Make it a MoE layer with this many experts.")]
 TopK = Annotated[int | None, typer.Option(help="Experts for each token.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Portable = Annotated[bool, typer.Option("--portable", help="Use the portable routes, on plain weights.")]
 Jobs = Annotated[
     int | None, typer.Option(min=1, help="Processes that compile. Default: a core each, up to 16.")
 ]
@@ -128,3 +131,14 @@ def typed_problem(
     return replace(
         checked_problem(sizes, str(precision)), dtype=activations, rounding=Rounding(ties=str(ties))
     )
+
+
+def timed_layout(arch: str, portable: bool) -> str:
+    """The layout in which weights reach the architecture's own routes, or the portable ones."""
+    if portable and any(
+        r.form == "native" and "plain" in r.supports["layout"] for r in backends_for(arch)[0].routes
+    ):
+        raise ValueError(
+            f"--portable needs a GPU that sends plain weights to the portable routes; {arch} does not"
+        )
+    return "plain" if portable else prepared_layout(arch)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -26,8 +26,33 @@ def row_chunks(rows: int, k: int, values: int = CHUNK_VALUES) -> Iterator[slice]
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
+class Addressing(NamedTuple):
+    """Where a layout keeps each block, for kernels that read any layout.
+
+    An offset is a row's part plus a block's. Each part is given as (stride, size, stride, ..., stride): the
+    index is written in digits of those sizes, lowest first, and each digit is multiplied by its stride.
+    """
+
+    blocks: int  # in a row
+    row_multiple: int  # to which each matrix of a bank is padded
+    # In 32-bit words. A block's four follow each other.
+    word_rows: tuple[int, ...]
+    word_blocks: tuple[int, ...]
+    # In bytes.
+    scale_rows: tuple[int, ...]
+    scale_blocks: tuple[int, ...]
+    # If not 0, scales start at this byte of the data. Each is then `top_exponent` for its row's top scale,
+    # which is the first of two bytes for that row in the scales.
+    inline_scales: int = 0
+    top_exponent: int = 0
+    # Where each code of a word has its sign, if that is not its own top bit.
+    sign_bits: tuple[int, ...] | None = None
+
+
 class Layout(Protocol):
     name: str
+
+    def addressing(self, k: int) -> Addressing: ...
 
     def pack(self, data: torch.Tensor, scales: torch.Tensor) -> Packed:
         """Plain [..., N, K/2] codes and [..., N, K/32] scales -> the two stored tensors."""
@@ -40,6 +65,9 @@ class PlainLayout:
     """Row-major, with the even element of each pair in the low nibble. Checkpoints hold this."""
 
     name = "plain"
+
+    def addressing(self, k: int) -> Addressing:
+        return Addressing(k // BLOCK, 1, (k // 8,), (4,), (k // BLOCK,), (1,))
 
     def pack(self, data: torch.Tensor, scales: torch.Tensor) -> Packed:
         return data, scales
@@ -62,6 +90,10 @@ class AiterLayout:
     """
 
     name = "aiter"
+
+    def addressing(self, k: int) -> Addressing:
+        strip = 32 * round_up(k // BLOCK, 8)
+        return Addressing(k // BLOCK, 16, (4, 16, 2 * k), (64,), (4, 16, 1, 2, strip), (64, 4, 2, 2, 256))
 
     def pack(self, data: torch.Tensor, scales: torch.Tensor) -> Packed:
         blocks = scales.shape[-1]

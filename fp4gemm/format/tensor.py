@@ -7,7 +7,7 @@ import torch
 from fp4gemm.format.layouts import LAYOUTS, PREPARED_LAYOUTS, Packed, matrix_count, round_up, row_chunks
 from fp4gemm.format.rotation import check_rotation, rotate_blocks
 from fp4gemm.format.rounding import BLOCK, DEFAULT_ROUNDING, Rounding, decode_blocks, encode_blocks
-from fp4gemm.target import target_of
+from fp4gemm.target import has_triton, target_of
 
 QUANTIZABLE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -114,6 +114,11 @@ class MXFP4Tensor:
         if dtype not in (*QUANTIZABLE_DTYPES, torch.float64):
             raise TypeError(f"dtype is {dtype!r}; it must be torch.bfloat16, float16, float32 or float64")
         values = self.data.new_empty(matrix_count(self.shape), *self.shape[-2:], dtype=dtype)
+        if values.is_cuda and has_triton():
+            from fp4gemm.format.kernels.dequantize import dequantize_into
+
+            dequantize_into(values.flatten(0, 1), self)
+            return values.view(self.shape)
         exact = torch.promote_types(dtype, torch.float32)
         for matrix in range(len(values)):
             for rows in row_chunks(*self.shape[-2:]):

@@ -17,9 +17,9 @@ from torch.autograd import forward_ad
 
 from fp4gemm.activation import PLAIN_SWIGLU, Activation, GeGLU, ReLU2, SwiGLU
 from fp4gemm.backends.route import Choice
-from fp4gemm.format.rotation import rotate_blocks
 from fp4gemm.format.rounding import Rounding
 from fp4gemm.format.tensor import MXFP4Tensor
+from fp4gemm.ops.backward import linear_backward, moe_backward
 from fp4gemm.ops.checks import (
     check_activation,
     check_options,
@@ -27,7 +27,6 @@ from fp4gemm.ops.checks import (
     signature_of,
     weight_signature_of,
 )
-from fp4gemm.ops.gradients import input_gradient, moe_gradients
 from fp4gemm.ops.linear import eager_linear
 from fp4gemm.ops.moe import check_moe, eager_moe, moe_signatures
 from fp4gemm.problem import MoeOperands
@@ -154,16 +153,14 @@ def _fake_linear(x: Tensor, bias: Any, data: Any, scales: Any, shape: Sequence[i
 def _linear_backward(
     grad: Tensor, data: Tensor, scales: Tensor, shape: Sequence[int], layout: str, options: str
 ) -> Tensor:
-    w, rotation = MXFP4Tensor(data, scales, torch.Size(shape), layout), _decode_options(options).rotations[0]
-    return rotate_blocks(input_gradient(grad.reshape(-1, shape[0]), w), rotation).view(
-        *grad.shape[:-1], shape[1]
-    )
+    rotation = _decode_options(options).rotations[0]
+    return linear_backward(grad, MXFP4Tensor(data, scales, torch.Size(shape), layout, rotation=rotation))
 
 
 def _fake_linear_backward(
     grad: Tensor, data: Any, scales: Any, shape: Sequence[int], *options: str
 ) -> Tensor:
-    return grad.new_empty(*grad.shape[:-1], shape[1], dtype=torch.float32)
+    return grad.new_empty(*grad.shape[:-1], shape[1])
 
 
 def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -216,7 +213,7 @@ def _fake_moe(x: Tensor, *others: Any) -> Tensor:
 def _moe_backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     operands, activation, options = _decode_moe(arguments)
     problem = check_moe(moe_signatures(operands), options["precision"], options["rounding"], activation)
-    return moe_gradients(grad, operands, problem)
+    return tuple(moe_backward(grad, operands, problem))
 
 
 def _fake_moe_backward(grad: Tensor, x: Tensor, topk_weights: Tensor, *others: Any) -> tuple[Tensor, ...]:

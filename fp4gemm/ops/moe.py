@@ -147,11 +147,15 @@ def eager_moe(
     return write_out(out, x.shape, inputs, functools.partial(_run_moe, launch, operands))
 
 
-def _run_moe(launch: MoeLauncher, operands: MoeOperands, out: torch.Tensor) -> torch.Tensor:
+def flat_operands(operands: MoeOperands) -> MoeOperands:
+    """As a launcher takes them."""
     x, gate_up, down, weights, ids, *optional = operands
-    x, result = dense_aligned(x).view(-1, x.shape[-1]), out.view(-1, x.shape[-1])
     weights, ids = (slots.contiguous().view(-1, ids.shape[-1]) for slots in (weights, ids))
     optional = [None if tensor is None else tensor.contiguous() for tensor in optional]
-    with torch.cuda.device(x.get_device()):
-        launch(MoeOperands(x, gate_up, down, weights, ids, *optional), result)
+    return MoeOperands(dense_aligned(x).view(-1, x.shape[-1]), gate_up, down, weights, ids, *optional)
+
+
+def _run_moe(launch: MoeLauncher, operands: MoeOperands, out: torch.Tensor) -> torch.Tensor:
+    with torch.cuda.device(out.get_device()):
+        launch(flat_operands(operands), out.view(-1, out.shape[-1]))
     return out

@@ -9,7 +9,7 @@ from fp4gemm.problem import Problem
 from fp4gemm.routing.table.row import Row
 from fp4gemm.target import Target
 
-_WHY_PORTABLE_DIFFERS = "the portable form holds its tiles as bf16 in 64 KB, and has no AMD-only options"
+_WHY_PORTABLE_DIFFERS = "the portable form cuts tiles down to what the GPU holds, and has no AMD-only options"
 
 
 @dataclass(frozen=True)

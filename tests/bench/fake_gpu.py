@@ -9,7 +9,7 @@ import time
 
 import fp4gemm
 from fp4gemm.backends import registry
-from fp4gemm.backends.plain_torch import PLAIN_TORCH
+from fp4gemm.backends.plain_torch.routes import PLAIN_TORCH
 from fp4gemm.backends.route import Backend, Route
 from fp4gemm.bench import comparison, floor
 from fp4gemm.bench.peers import Peer

@@ -1,7 +1,7 @@
 """Every route that can run, as parameters for the `route` fixture. Select them by id: `-k native`."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pytest
 import torch
@@ -26,13 +26,13 @@ class Runner:
     name: str
     form: str = "native"
     layout: str | None = None  # None for whatever prepare() gives
-    down_rows: bool = False  # sm_90's second down kernel, which the rule takes only for many tokens
+    config: dict = field(default_factory=dict, hash=False)
 
     def __str__(self):
         form = self.form if self.place == "gpu" and self.name != "torch" else None
         layout = self.layout if self.form == "portable" else None
         return "-".join(
-            part for part in (self.place, form, layout, self.name, "rows" * self.down_rows) if part
+            part for part in (self.place, form, layout, self.name, "rows" * bool(self.config)) if part
         )
 
     @property
@@ -45,16 +45,16 @@ class Runner:
 
     @property
     def choice(self):
-        return Choice(self.name, {"down_turns": 0, "down_slabs": 2} if self.down_rows else {}, self.form)
+        return Choice(self.name, self.config, self.form)
 
     def uses_fp8(self, precision):
         on_hopper = (self.arch, self.form) == ("sm_90", "native") and precision != "a16w4"
         return on_hopper and self.name in ("split_k", "two_pass", "two_stage")
 
-    def supports(self, op, field, value):
+    def supports(self, op, option, value):
         routes = routes_for(op, self.arch or "sm_90")
         route = next(route for route in routes if (route.name, route.form) == (self.name, self.form))
-        return value in route.supports.get(field, ())
+        return value in route.supports.get(option, ())
 
     def fit(self, n, k):
         """The nearest N and K that the route takes. tests/aiter asserts that hip_asm declines the rest."""
@@ -85,7 +85,7 @@ class Runner:
         return fp4gemm.sim.gfx950(execute=execute) if self.place == "sim" else nullcontext()
 
 
-def _runners(ours, aiters=()):
+def _runners(ours, aiters=(), only_portable=()):
     # Without a GPU the native ones are listed, and show as skipped.
     native = ours if GPU_ARCH in (None, *NATIVE_BACKENDS) else ()
     if GPU_ARCH == "gfx950" and not why_aiter_is_missing():
@@ -94,17 +94,22 @@ def _runners(ours, aiters=()):
         Runner("cpu", "torch", layout="plain"),
         *(Runner("sim", name) for name in ours + aiters),
         *(Runner("gpu", name) for name in native),
-        *(Runner("gpu", name, "portable", layout) for layout in ("plain", "aiter") for name in ours),
+        *(
+            Runner("gpu", name, "portable", layout)
+            for layout in ("plain", "aiter")
+            for name in ours + only_portable
+        ),
         Runner("gpu", "torch", layout="plain"),
     ]
 
 
 RUNNERS = {
-    "linear": _runners(("direct", "split_k", "two_pass"), ("hip_asm",)),
+    "linear": _runners(("direct", "split_k", "two_pass"), ("hip_asm",), ("blas",)),
     "moe": _runners(("two_stage",)),
 }
 if GPU_ARCH in (None, "sm_90"):
-    RUNNERS["moe"].append(Runner("gpu", "two_stage", down_rows=True))
+    # sm_90's second down kernel, which the rule takes only for many tokens.
+    RUNNERS["moe"].append(Runner("gpu", "two_stage", config={"down_turns": 0, "down_slabs": 2}))
 
 
 def on_routes(

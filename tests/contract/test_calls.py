@@ -113,7 +113,7 @@ def test_a_new_m_compiles_nothing(calls, route):
                 launch(m)
 
 
-@on_routes("linear", without=["torch"])
+@on_routes("linear", without=["torch", "blas"])
 def test_linear_allocates_only_what_it_must(route):
     m, n = 256, 4096  # a copy of this weight would be larger than the quantised activations
     x, w = route.put(normal(m, K)), route.put(random_weight(n, K))
@@ -130,7 +130,10 @@ def test_linear_allocates_only_what_it_must(route):
         scratch = allocated(x, out=out)
         assert allocated(x) == scratch + out.nbytes
         assert allocated(strided(x), out=out) == allocated(guarded(x, shift=1), out=out) == scratch + x.nbytes
-    partials = config.get("splits", 1) * m * n * 4 if route.name == "split_k" else 0
+    splits = config.get("splits", 1)
+    partials = (
+        splits * m * n * 4 if route.name == "split_k" or (route.form == "portable" and splits > 1) else 0
+    )
     quantised = x.nbytes if route.name in ("two_pass", "hip_asm") else 0
     assert scratch <= partials + quantised
 

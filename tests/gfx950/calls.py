@@ -11,7 +11,6 @@ from triton.backends.compiler import GPUTarget
 import fp4gemm
 from fp4gemm import MXFP4Tensor
 from fp4gemm.backends.gfx950.routes import GFX950
-from fp4gemm.backends.portable.routes import PORTABLE
 from fp4gemm.backends.registry import named_target
 from fp4gemm.format.rotation import rotate_blocks
 from fp4gemm.precision import PRECISIONS
@@ -19,7 +18,6 @@ from fp4gemm.problem import LinearOperands, MoeOperands
 from fp4gemm.sim.standins.triton_driver import SimulatedDriver
 from tests.support import exact_values, excess_error
 
-TARGETS = {"gfx950": GPUTarget("hip", "gfx950", 64), "sm_90": GPUTarget("cuda", 90, 32)}
 CONTEST_SHAPES = [
     (4, 2880, 512),
     (16, 2112, 7168),
@@ -80,7 +78,7 @@ def launch_on_blanks(problem, choice):
         return MXFP4Tensor(data, scales, torch.Size(shape), problem.layout)
 
     m, n, k = problem.m, problem.n, problem.k
-    builder = (GFX950 if choice.form == "native" else PORTABLE).find(problem.op, choice.route).build
+    builder = GFX950.find(problem.op, choice.route).build
     launch = builder(problem, named_target("gfx950"), **choice.config)
     if problem.op == "linear":
         launch(
@@ -109,17 +107,22 @@ def compiled_launches(problem, choice):
     return run.launches
 
 
+def triton_target(arch):
+    return GPUTarget("cuda", int(arch[3:]), 32) if arch.startswith("sm_") else GPUTarget("hip", arch, 64)
+
+
 @contextmanager
-def only_compiling(arch):
+def only_compiling(arch, wanted=lambda name: True):
     """Collects Triton's compiled kernels for an architecture in place of launching them."""
     kernels, run = [], triton.JITFunction.run
 
     def compile_kernel(function, *args, warmup, **options):
-        kernels.append(run(function, *args, warmup=True, **options))
+        if wanted(function.__name__):
+            kernels.append(run(function, *args, warmup=True, **options))
 
     with (
         fp4gemm.sim.gfx950(execute=False),
-        mock.patch.object(SimulatedDriver, "get_current_target", lambda driver: TARGETS[arch]),
+        mock.patch.object(SimulatedDriver, "get_current_target", lambda driver: triton_target(arch)),
         mock.patch.object(SimulatedDriver, "get_current_device", lambda driver: arch),
         mock.patch.object(triton.JITFunction, "run", compile_kernel),
     ):

@@ -116,26 +116,3 @@ def test_non_temporal_marks_the_weight_loads(non_temporal):
         launch_on_blanks(problem, choice)
     marked = [bool(re.search(r"_load_dwordx4 .* nt\b", kernel.asm["amdgcn"])) for kernel in kernels]
     assert marked == [False, non_temporal, non_temporal, False]
-
-
-@pytest.mark.newest_triton
-@pytest.mark.parametrize(
-    ("problem", "route"),
-    [
-        (LinearProblem(256, 2880, 2880, layout="aiter", rounding=MOE_ROUNDING), "direct"),
-        (LinearProblem(256, 2880, 2880, "a16w4", torch.float16, bias=torch.float16, rotation=32), "split_k"),
-        (LinearProblem(256, 2880, 2880, "a8w4", torch.float16, rotation=32), "two_pass"),
-        (replace(GPT_OSS, m=4096, rotation=32), "two_stage"),
-        (replace(GPT_OSS, m=4096, precision="a16w4", dtype=torch.float16, layout="plain"), "two_stage"),
-    ],
-    ids=["direct", "split_k", "two_pass", "two_stage a4w4", "two_stage a16w4"],
-)
-def test_the_largest_portable_tile_compiles_for_sm_90(problem, route):
-    largest = Choice(route, {"block_m": 128, "block_n": 256, "block_k": 1024, "num_stages": 3}, "portable")
-    with only_compiling("sm_90") as kernels:
-        launch_on_blanks(problem, fp4gemm.resolve(problem, "sm_90", route=largest))
-    for kernel, (multiplies, _) in zip(kernels, ROLES[route], strict=True):
-        assert kernel.asm["cubin"] and kernel.metadata.shared <= 64 * 1024
-        assert bool(re.search(r"mma.*\.bf16", kernel.asm["ptx"])) == multiplies
-        if kernel.name != "fp4gemm_moe_gate_up":  # whose exp may flush what is then added to 1
-            assert ".ftz" not in kernel.asm["ptx"]

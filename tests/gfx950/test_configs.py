@@ -5,11 +5,8 @@ import random
 import pytest
 import torch
 
-import fp4gemm
 from fp4gemm import Choice, LinearProblem
 from fp4gemm.backends.gfx950.routes import GFX950
-from tests.contract.cases import check_moe, random_layer
-from tests.contract.routes import Runner
 from tests.gfx950.calls import check_in_simulator
 
 pytestmark = pytest.mark.sim
@@ -26,20 +23,6 @@ def test_a_random_config(seed):
     configs = ({**config, "lds_stages": 0} for config in configs)
     config = next(config for config in configs if not route.rejects(config, problem, None))
     check_in_simulator(problem, Choice(route.name, config))
-
-
-@pytest.mark.parametrize(
-    ("route", "precision"), [("direct", "a8w4"), ("split_k", "a16w4"), ("two_pass", "a4w4")]
-)
-def test_the_portable_form(route, precision):
-    check_in_simulator(LinearProblem(19, 48, 352, precision, rotation=32), Choice(route, form="portable"))
-
-
-def test_the_portable_form_of_moe():
-    with fp4gemm.sim.gfx950():
-        check_moe(
-            Runner("sim", "two_stage", "portable", "plain"), random_layer(40).rotated(), precision="a8w4"
-        )
 
 
 @pytest.mark.parametrize(("block_n", "block_k", "num_warps"), [(32, 128, 2), (32, 256, 4), (128, 128, 8)])

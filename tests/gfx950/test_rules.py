@@ -10,8 +10,6 @@ import fp4gemm
 from fp4gemm import Choice, LinearProblem, MoeProblem, Rounding
 from fp4gemm.backends.registry import named_target
 from fp4gemm.routing.router import decide, routes_for
-from fp4gemm.routing.table.checks import route_of, row_problems
-from fp4gemm.routing.table.files import shipped_rows
 
 GFX950 = named_target("gfx950")
 LAYERS = [
@@ -40,8 +38,6 @@ def test_the_linear_rule(shape, route, without_aiter):
     problem = LinearProblem(*shape, layout="aiter")
     assert by_rule(problem).route == route
     assert by_rule(problem, GFX950.lacking("aiter", "absent")).route == without_aiter
-    elsewhere = by_rule(problem, replace(GFX950, arch="gfx942"))
-    assert (elsewhere.route, elsewhere.form) == (without_aiter, "portable")
 
 
 def test_the_moe_rule_never_takes_aiter():
@@ -71,18 +67,6 @@ def test_every_route_completes_to_a_config_that_it_accepts(layer):
         assert route.configure(config, problem, GFX950) == config
         for candidate in route.candidates(problem, GFX950):
             assert all(value in route.options[option] for option, value in candidate.items())
-
-
-@pytest.mark.parametrize(
-    "row", [row for row in shipped_rows() if row.arch == "gfx950" and not route_of(row).needs]
-)
-def test_the_portable_form_takes_a_row_and_drops_what_is_amds(row):
-    problem = row_problems(row)[-1]
-    native = fp4gemm.resolve(problem, "gfx950")
-    config = fp4gemm.resolve(problem, "sm_90", route=replace(native, form="portable")).config
-    assert native.config.keys() - config.keys() == {"waves_per_eu", "non_temporal"}
-    assert config.get("splits") == native.config.get("splits")
-    assert max(config["block_m"], config["block_n"]) <= 64 and config["block_k"] == 128
 
 
 @pytest.mark.parametrize(

@@ -62,14 +62,14 @@ def test_reload_routes_plans_each_op_again(overlay, monkeypatch, capsys, op):
             "linear",
             "route: direct, config: {block_m: 128, block_n: 256}",
             "",
-            "block_m 128 becomes 64, block_n 256",
+            "block_n 256 becomes 128",
         ),
         ("linear", "route: split_k, config: {waves_per_eu: 2}", "", "waves_per_eu is dropped"),
         (
             "moe",
             "experts: 8, top_k: 2, route: two_stage, config: {down_block_k: 512}",
             "--experts 8 --top-k 2",
-            "down_block_k 512 becomes 128",
+            "down_block_k 512 becomes 256",
         ),
     ],
 )

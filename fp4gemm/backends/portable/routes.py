@@ -1,64 +1,108 @@
-"""gfx950's Triton routes and rule without AMD's instructions, for any GPU."""
+"""The routes of a GPU with none of its own. They are tuned on an H100, and have run on no other GPU."""
 
 import functools
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fp4gemm.backends.gfx950.routes import DIRECT, SPLIT_K, TWO_PASS, TWO_STAGE, linear_rule, moe_rule
-from fp4gemm.backends.gfx950.tiles import row_weight
-from fp4gemm.backends.route import Backend, Config, Route
-from fp4gemm.problem import Problem
+from fp4gemm.activation import GeGLU, ReLU2, SwiGLU
+from fp4gemm.backends.gfx950.routes import GFX950
+from fp4gemm.backends.portable.builders import (
+    build_blas,
+    build_fused,
+    build_two_pass,
+    build_two_stage,
+    linear_backward,
+    moe_backward,
+)
+from fp4gemm.backends.portable.chips import USUAL_COMPUTE_UNITS
+from fp4gemm.backends.portable.heuristics import complete_linear, complete_moe, linear_rule
+from fp4gemm.backends.portable.search import linear_candidates, moe_candidates, tile_variations
+from fp4gemm.backends.portable.tiles import DOWN_OPTIONS, TILE_OPTIONS
+from fp4gemm.backends.route import Backend, Gradients, Route
+from fp4gemm.format.rotation import ROTATIONS
+from fp4gemm.problem import (
+    ANY_BIAS,
+    ANY_DTYPE_AND_ROUNDING,
+    ANY_MOE_OPERANDS,
+    LinearLauncher,
+    Problem,
+)
 from fp4gemm.target import Target
 
-USUAL_COMPUTE_UNITS = 128
-_GFX950_ONLY_OPTIONS = ("waves_per_eu", "non_temporal")
-# The portable form holds both operands as bf16. Within these bounds they fit in 64 KB of shared memory.
-_PORTABLE_BOUNDS = {
-    "block_m": (16, 64),
-    "busy_block_m": (16, 64),
-    "block_n": (32, 64),
-    "down_block_n": (32, 64),
-    "block_k": (128, 128),
-    "down_block_k": (128, 128),
-    "num_warps": (4, 4),
-    "down_num_warps": (4, 4),
-    "num_stages": (1, 2),
+_SUPPORTS = {
+    "precision": ("a4w4", "a8w4", "a16w4"),
+    "layout": ("plain", "aiter"),
+    "rotation": ROTATIONS,
+    **ANY_DTYPE_AND_ROUNDING,
 }
+_SPLITS = {"splits": range(1, 65)}
+_LARGEST_SIDE = 1 << 22  # offsets along a row have 32 bits in every layout
 
 
-def portable_config(native: Config) -> dict[str, Any]:
-    config = {option: value for option, value in native.items() if option not in _GFX950_ONLY_OPTIONS}
-    for option, (low, high) in _PORTABLE_BOUNDS.items():
-        if option in config:
-            config[option] = min(max(config[option], low), high)
-    return config
+def _side_limits(problem: Problem, target: Target) -> str | None:
+    if max(problem.n, problem.k) > _LARGEST_SIDE:
+        return f"N is {problem.n} and K is {problem.k}; the portable kernels take up to {_LARGEST_SIDE}"
+    return None
 
 
-def portable_route(native: Route) -> Route:
-    """The same route on any GPU. It takes gfx950's configs, and shrinks their tiles to fit."""
+def _with_gfx950s(op: str, name: str, own: Mapping[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
+    """A gfx950 config can be run in portable form, which leaves out the options that it does not have."""
+    native = GFX950.find(op, name)
+    assert native is not None
+    return {**native.options, **own}
 
-    def complete(given: Config, problem: Problem, target: Target) -> Config:
-        config = portable_config(native.complete(given, problem, target))
-        if problem.rotation and row_weight(problem) > 1 and problem.op == "linear":
-            config["block_m"] = min(config["block_m"], 32)  # x is there as loaded, and twice more as bf16
-        return config
 
-    def candidates(problem: Problem, target: Target) -> list[Config]:
-        configs = (complete(config, problem, target) for config in native.candidates(problem, target))
-        return list({frozenset(config.items()): config for config in configs}.values())
-
-    return replace(
-        native,
+def _gemm_route(
+    name: str, build: Callable[..., LinearLauncher], options: Mapping[str, Sequence[Any]]
+) -> Route:
+    return Route(
+        op="linear",
+        name=name,
         form="portable",
-        build=functools.partial(native.build, native=False),
-        complete=complete,
-        rejects=lambda config, problem, target: None,
-        candidates=candidates,
+        build=build,
+        supports=_SUPPORTS | ANY_BIAS,
+        limits=_side_limits,
+        options=_with_gfx950s("linear", name, {**TILE_OPTIONS, **options}),
+        complete=functools.partial(complete_linear, name),
+        candidates=functools.partial(linear_candidates, name),
+        variations=tile_variations,
     )
 
 
+# One kernel, which rounds x in its K loop and decodes the weights in registers.
+DIRECT = _gemm_route("direct", build_fused, {})
+# The same kernel over slices of K, then a sum in a fixed order.
+SPLIT_K = _gemm_route("split_k", build_fused, _SPLITS)
+# A launch that rounds x once, then that kernel.
+TWO_PASS = _gemm_route("two_pass", build_two_pass, _SPLITS)
+# Slabs of the weight are decoded to bf16 for the vendor's GEMM.
+BLAS = Route(
+    op="linear",
+    name="blas",
+    form="portable",
+    build=build_blas,
+    supports=_SUPPORTS | ANY_BIAS,
+    limits=_side_limits,
+    options={"slab_mb": range(1, 1025)},
+    complete=lambda given, problem, target: {"slab_mb": 128, **given},
+    candidates=lambda problem, target: [{"slab_mb": size} for size in (32, 64, 128, 256) if problem.m >= 128],
+)
+TWO_STAGE = Route(
+    op="moe",
+    name="two_stage",
+    form="portable",
+    build=build_two_stage,
+    supports=_SUPPORTS | ANY_MOE_OPERANDS | {"activation": (SwiGLU, GeGLU, ReLU2)},
+    limits=_side_limits,
+    options=_with_gfx950s("moe", "two_stage", {**TILE_OPTIONS, **DOWN_OPTIONS}),
+    complete=complete_moe,
+    candidates=moe_candidates,
+    variations=tile_variations,
+)
+
 PORTABLE = Backend(
-    routes=tuple(map(portable_route, (DIRECT, SPLIT_K, TWO_PASS, TWO_STAGE))),
-    rules={"linear": linear_rule, "moe": moe_rule},
+    routes=(DIRECT, SPLIT_K, TWO_PASS, BLAS, TWO_STAGE),
+    rules={"linear": linear_rule, "moe": lambda problem, target: ("two_stage",)},
     compute_units=USUAL_COMPUTE_UNITS,
+    gradients=Gradients(linear_backward, moe_backward),
 )

@@ -2,7 +2,7 @@
 
 import torch
 
-from fp4gemm.format.layouts import Packed, ceil_div, row_chunks
+from fp4gemm.format.layouts import Addressing, Packed, ceil_div, row_chunks
 from fp4gemm.format.rounding import BLOCK, NAN_SCALE
 
 STRIP_ROWS, STEP = 32, 128
@@ -28,6 +28,20 @@ class HopperLayout:
     """
 
     name = "hopper"
+
+    def addressing(self, k: int) -> Addressing:
+        strip = ceil_div(k, STEP) * PIECE_BYTES
+        return Addressing(
+            blocks=k // BLOCK,
+            row_multiple=STRIP_ROWS,
+            word_rows=(128, 2, 16, 8, 256, 2, strip // 4),
+            word_blocks=(4, 4, PIECE_BYTES // 4),
+            scale_rows=(1, 2, 8, 8, 64, 2, strip),
+            scale_blocks=(2, 4, PIECE_BYTES),
+            inline_scales=PIECE_CODE_BYTES,
+            top_exponent=TOP_EXPONENT,
+            sign_bits=tuple(stored for stored, _ in _SIGN_BITS),
+        )
 
     def pack(self, data: torch.Tensor, scales: torch.Tensor) -> Packed:
         n, k = data.shape[-2], data.shape[-1] * 2

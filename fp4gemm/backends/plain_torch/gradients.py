@@ -7,11 +7,16 @@ from fp4gemm.format.layouts import row_chunks
 from fp4gemm.format.rotation import rotate_blocks
 from fp4gemm.format.rounding import decode_blocks
 from fp4gemm.format.tensor import MXFP4Tensor
-from fp4gemm.problem import MoeOperands, MoeProblem
+from fp4gemm.problem import MoeGradients, MoeOperands, MoeProblem
 from fp4gemm.reference import apply_activation, local_expert_ids, multiply_into, seen_activations
+from fp4gemm.target import Target
 
 
-def input_gradient(grad: torch.Tensor, w: MXFP4Tensor, matrix: int = 0) -> torch.Tensor:
+def linear_gradient(grad: torch.Tensor, w: MXFP4Tensor) -> torch.Tensor:
+    return rotate_blocks(input_gradient(grad, w, 0), w.rotation).to(grad.dtype)
+
+
+def input_gradient(grad: torch.Tensor, w: MXFP4Tensor, matrix: int) -> torch.Tensor:
     """`grad @ w[matrix]` in fp32, dequantising a few rows of w at a time. It stays rotated if w is."""
     total = grad.new_zeros(len(grad), w.shape[-1], dtype=torch.float32)
     for rows in row_chunks(w.shape[-2], w.shape[-1], 1 << 24):
@@ -35,15 +40,15 @@ def activation_gradient(grad: torch.Tensor, gate_up: torch.Tensor, activation: A
 
 
 def moe_gradients(
-    grad: torch.Tensor, operands: MoeOperands, problem: MoeProblem
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The fp32 gradients of x, topk_weights, gate_up_bias and down_bias. The intermediate is recomputed."""
+    grad: torch.Tensor, operands: MoeOperands, problem: MoeProblem, target: Target
+) -> MoeGradients:
+    """The intermediate is recomputed."""
     x, gate_up, down, topk_weights, topk_ids, gate_up_bias, down_bias, expert_map = operands
-    grad = grad.reshape(-1, x.shape[-1]).float()
+    grad = grad.float()
     activation, rotation = problem.activation, problem.rotation
-    seen = seen_activations(x.reshape(grad.shape), problem)
-    ids = local_expert_ids(topk_ids, expert_map).reshape(-1, topk_ids.shape[-1])
-    weights = topk_weights.reshape(ids.shape).float()
+    seen = seen_activations(x, problem)
+    ids = local_expert_ids(topk_ids, expert_map)
+    weights = topk_weights.float()
     by_x, by_weights = grad.new_zeros(grad.shape), grad.new_zeros(ids.shape)
     by_gate_up_bias, by_down_bias = grad.new_zeros(gate_up.shape[:2]), grad.new_zeros(down.shape[:2])
 
@@ -62,9 +67,4 @@ def moe_gradients(
         by_projected = activation_gradient(weight * rotate_blocks(by_hidden, rotation), projected, activation)
         by_x.index_add_(0, tokens, input_gradient(by_projected, gate_up, expert))
         by_gate_up_bias[expert], by_down_bias[expert] = by_projected.sum(0), (weight * incoming).sum(0)
-    return (
-        rotate_blocks(by_x, rotation).view(x.shape),
-        by_weights.view(topk_weights.shape),
-        by_gate_up_bias,
-        by_down_bias,
-    )
+    return MoeGradients(rotate_blocks(by_x, rotation), by_weights, by_gate_up_bias, by_down_bias)

@@ -1,7 +1,8 @@
 """The `torch` route, which runs the definition. It is the CPU's default, and every GPU's last resort."""
 
 from fp4gemm.activation import GeGLU, ReLU2, SwiGLU
-from fp4gemm.backends.route import Backend, Route
+from fp4gemm.backends.plain_torch.gradients import linear_gradient, moe_gradients
+from fp4gemm.backends.route import Backend, Gradients, Route
 from fp4gemm.format.rotation import ROTATIONS
 from fp4gemm.problem import ANY_BIAS, ANY_DTYPE_AND_ROUNDING, ANY_MOE_OPERANDS
 from fp4gemm.reference import build_torch_linear, build_torch_moe
@@ -22,4 +23,5 @@ PLAIN_TORCH = Backend(
         )
     ),
     rules=dict.fromkeys(("linear", "moe"), lambda problem, target: ("torch",)),
+    gradients=Gradients(linear_gradient, moe_gradients),
 )

@@ -1,0 +1,119 @@
+"""The portable rule. Its thresholds are an H100's; of another GPU it knows the SMs and the shared memory."""
+
+import functools
+from typing import Any
+
+from fp4gemm.backends.portable.chips import shared_bytes_of
+from fp4gemm.backends.portable.tiles import DOWN_OPTIONS, fitted_tile, moe_tiles, splits_x, tile_of
+from fp4gemm.backends.route import Config
+from fp4gemm.format.layouts import ceil_div
+from fp4gemm.problem import LinearProblem, MoeProblem, precision_of
+from fp4gemm.target import Target
+
+_LONG_K = 8192
+_LARGE_GRADIENT_TILE_BYTES = 128 * 1024
+# The tiles for more than 16 tokens. Two programs of each fit on an H100's SM, and overlap one another.
+GEMM_TILES = (
+    tile_of(32, 64, 256, num_stages=4),
+    tile_of(64, 64, 256),
+    tile_of(128, 64, 128),
+    tile_of(256, 64, 64),
+    tile_of(128, 128, 128),
+)
+
+
+def linear_rule(problem: LinearProblem, target: Target) -> tuple[str, ...]:
+    m, rounds = problem.m, precision_of(problem).quantizes or problem.rotation is not None
+    if m > 16:
+        return (
+            *(("blas",) if _blas_cost(problem, target) < _best_tiling(problem, target)[0] else ()),
+            "two_pass",
+        )
+    # Every program of a fused route rounds x again, which soon costs more than a launch.
+    if m <= 4 or not rounds:
+        return ("split_k" if _splits_few_tokens(problem, target) else "direct",)
+    return ("split_k" if _splits_few_tokens(problem, target) and problem.k < _LONG_K else "two_pass",)
+
+
+def complete_linear(route: str, given: Config, problem: LinearProblem, target: Target) -> Config:
+    if problem.m > 16:
+        wanted = _best_tiling(problem, target)[1]
+    elif route == "split_k" or _splits_few_tokens(problem, target):
+        wanted = tile_of(16, 64, 256, num_stages=4) | {"splits": 4}
+    else:
+        # Few tiles of few tokens keep memory busy only if each team of warps takes its own part of K.
+        teams = 8 if problem.k >= _LONG_K and problem.n <= 32 * target.compute_units else 4
+        wanted = tile_of(1 << (problem.m - 1).bit_length(), 32, 128 * teams, teams, teams, 4) | {"splits": 1}
+    if given.keys() & {"block_m", "block_n", "block_k", "num_warps"}:
+        wanted["warps_k"] = 1  # The teams suit only the rule's own tile.
+    tile = fitted_tile({**wanted, **given}, problem, target)
+    splits = given.get("splits", max(wanted["splits"], 2 if route == "split_k" else 1))
+    return tile if route == "direct" else tile | {"splits": splits}
+
+
+def _splits_few_tokens(problem: LinearProblem, target: Target) -> bool:
+    """Whether 9 to 16 tokens are worth tiles of 64 rows, which read x half as often but are too few."""
+    heavy = precision_of(problem).quantizes or problem.k >= _LONG_K
+    return problem.m > 8 and heavy and problem.k >= 2048 and problem.n < 64 * target.compute_units
+
+
+def _best_tiling(problem: LinearProblem, target: Target) -> tuple[float, dict[str, Any]]:
+    # The square tile was the faster only where a long K is split.
+    tilings = (
+        tile | {"splits": splits}
+        for tile in GEMM_TILES
+        for splits in (1, 2, 4)
+        if splits == 1 or problem.k >= 512 * splits
+        if tile["block_n"] == 64 or (splits > 1 and problem.k >= _LONG_K)
+    )
+    cost = functools.partial(_tiling_cost, problem, target)
+    best = min(tilings, key=cost)
+    return cost(best), best
+
+
+def _tiling_cost(problem: LinearProblem, target: Target, tiling: Config) -> float:
+    """In microseconds on an H100, without what every tiling costs.
+
+    There, with K = 4096, two programs on each SM take 18, 24, 37, 62 and 58 µs for the tiles of GEMM_TILES:
+    decoding, reading x and multiplying. One alone takes two thirds as long (`fp4gemm tune --portable`).
+    """
+    block_m, block_n, splits = tiling["block_m"], tiling["block_n"], tiling["splits"]
+    programs = ceil_div(problem.m, block_m) * ceil_div(problem.n, block_n) * splits
+    products = block_m * block_n * (2 if splits_x(problem) else 1)
+    pair = (43 * block_n + 31 * block_m + 0.29 * products) * 1e-6 * problem.k / splits
+    summing = 2.6 + 2e-6 * splits * problem.m * problem.n if splits > 1 else 0
+    pairs, alone = divmod(ceil_div(programs, target.compute_units), 2)
+    return (pairs + 2 / 3 * alone) * pair + summing
+
+
+def _blas_cost(problem: LinearProblem, target: Target) -> float:
+    """Likewise. For each SM, an H100 decodes 9,500 weights a microsecond, and cuBLAS does 5.5 TFLOP/s.
+
+    Under 256 tokens that GEMM is bound by reading the decoded weights.
+    """
+    rows = max(problem.m * (2 if splits_x(problem) else 1), 256)
+    return problem.n * problem.k * (1 / 9500 + 2 * rows / 5.5e6) / target.compute_units + 2.6 * (
+        problem.m < 256
+    )
+
+
+def complete_moe(given: Config, problem: MoeProblem, target: Target) -> Config:
+    """A tile holds about an average expert's tokens. A shared expert has many tiles."""
+    load = problem.m * problem.top_k / problem.experts
+    block_m = given.get("block_m", 16 if load <= 8 else 32 if load <= 48 else 64 if load <= 160 else 128)
+    up = tile_of(block_m, 64, 256, num_stages=4) if block_m <= 32 else tile_of(block_m, 128, 128)
+    down = tile_of(block_m, 128, 128, num_warps=4 if block_m <= 32 else 8)
+    wanted = {**up, **{f"down_{option}": value for option, value in down.items()}, **given}
+    wanted["block_m"] = max(block_m, 16)
+    up, down = (fitted_tile(tile, problem, target) for tile in moe_tiles(wanted))
+    shared = {"block_m": min(up["block_m"], down["block_m"])}
+    return up | shared | {option: down[option.removeprefix("down_")] for option in DOWN_OPTIONS}
+
+
+def gradient_tile(problem: MoeProblem, target: Target) -> Config:
+    """For `grad @ w`: block_m rows of grad, by block_k columns of w, summed block_n rows of w at a time."""
+    if problem.m * problem.top_k <= 32 * problem.experts:
+        return tile_of(32, 32, 128, num_stages=2)
+    if shared_bytes_of(target) < _LARGE_GRADIENT_TILE_BYTES:
+        return tile_of(64, 32, 128, num_stages=2)
+    return tile_of(128, 64, 128, num_warps=8)

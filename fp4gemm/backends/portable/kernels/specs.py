@@ -1,0 +1,37 @@
+"""What a kernel is compiled for. Each record is one `tl.constexpr` argument, and none of them holds M."""
+
+from typing import Any, NamedTuple
+
+from fp4gemm.backends.gfx950.kernels.specs import QuantizerSpec
+from fp4gemm.backends.portable.chips import MmaSpec, mma_of
+from fp4gemm.backends.route import Config
+from fp4gemm.format.layouts import LAYOUTS, Addressing
+from fp4gemm.format.rounding import DEFAULT_ROUNDING, SCALE_CARRY
+from fp4gemm.problem import Problem, precision_of
+from fp4gemm.target import Target
+
+
+class GemmSpec(NamedTuple):
+    k: int
+    block_m: int
+    block_n: int
+    block_k: int
+    warps_k: int
+    addressing: Addressing
+    mma: MmaSpec
+
+
+def gemm_spec(problem: Problem, k: int, target: Target, tile: Config) -> GemmSpec:
+    sizes = tile["block_m"], tile["block_n"], tile["block_k"], tile["warps_k"]
+    return GemmSpec(k, *sizes, LAYOUTS[problem.layout].addressing(k), mma_of(target, tile))
+
+
+def software_quantizer(problem: Problem) -> QuantizerSpec:
+    bits = precision_of(problem).activation_bits
+    rounding = problem.rounding if bits == 4 else DEFAULT_ROUNDING
+    carry, away = SCALE_CARRY[rounding.scale], rounding.ties == "away"
+    return QuantizerSpec(bits, carry, away, problem.rotation is not None, hardware=False)
+
+
+def compiler_options(tile: Config) -> dict[str, Any]:
+    return {"num_warps": tile["num_warps"], "num_stages": tile["num_stages"]}
