@@ -8,17 +8,19 @@ from typing import Annotated, Any
 import typer
 
 import fp4gemm
-from fp4gemm.backends.registry import backends_for, named_target
+from fp4gemm.backends.registry import NATIVE_BACKENDS, backends_for, named_target
 from fp4gemm.bench.report import RESULTS_VERSION, figure, geomean, plain_table, shape_of
 from fp4gemm.cli.common import (
     Jobs,
     Load,
+    Portable,
     Precision,
     Tokens,
     check_writable,
     progress_bars,
     save_json,
     show,
+    timed_layout,
     with_each_m,
 )
 from fp4gemm.estimation.calls import ARCH, why_no_estimate
@@ -67,6 +69,7 @@ def tune(
         bool, typer.Option("--estimate", help="Tune gfx950 by the simulator's estimates. Needs no GPU.")
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Measure, and change no table.")] = False,
+    portable: Portable = False,
     fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume a stopped run.")] = False,
     count: Annotated[
         str | None,
@@ -89,9 +92,12 @@ def tune(
     if estimate and count not in (None, ARCH):
         raise ValueError(f"--estimate is for {ARCH} alone, and --count names {count}")
     target = _target(ARCH if estimate else count)
-    problems = _for_routes(problems, route or [], target)
+    layout = timed_layout(target.arch, portable)
+    # There a row names a native route, so it cannot hold what the portable ones find.
+    dry_run |= portable and target.arch in NATIVE_BACKENDS
+    problems = _for_routes(problems, route or [], target, layout)
     crew: dict[str, Any] = {"load": str(load), "jobs": jobs or DEFAULT_JOBS, "timeout": timeout}
-    settings = route or (), min_gain / 100, cover or bucket, dry_run, rounds, budget
+    settings = route or (), min_gain / 100, cover or bucket, dry_run, rounds, budget, layout
     run: TuningRun
     if estimate and not count:
         machine = _ready_clock(problems, route or [])
@@ -145,8 +151,10 @@ def _ready_clock(problems: list[Problem], routes: list[str]) -> dict[str, str]:
     return {"times": f"estimates, not measurements; {errors}"}
 
 
-def _for_routes(problems: list[Problem], routes: list[str], target: Target) -> list[Problem]:
-    known = sorted({route.name for problem in problems for route in tunable_routes(problem.op, target.arch)})
+def _for_routes(problems: list[Problem], routes: list[str], target: Target, layout: str) -> list[Problem]:
+    known = sorted(
+        {route.name for problem in problems for route in tunable_routes(problem.op, target.arch, layout)}
+    )
     for name in routes:
         if name not in known:
             raise ValueError(unknown_name(f"{target.arch} route", name, known))

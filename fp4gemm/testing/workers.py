@@ -6,6 +6,7 @@ import os
 import queue
 import signal
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from multiprocessing.connection import Connection
@@ -123,6 +124,7 @@ class WorkerPool:
 
 def _get_ready(setup: Callable[[], object] | None) -> None:
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "this weight is not prepared")  # only --portable does that
     if setup is not None:
         setup()
 

@@ -52,6 +52,8 @@ class TuningRun:
     # How often to try variations of the fastest configs, and the seconds after which no such round starts.
     rounds: int = 2
     budget: float = math.inf
+    # Of the weights, if not the one that prepare() gives.
+    layout: str | None = None
 
     @property
     def journal(self) -> Path:
@@ -149,7 +151,7 @@ class TuningRun:
 
     def _as_routed(self, problem: Problem) -> Problem:
         m = min(problem.m, chunk_tokens(problem.top_k)) if isinstance(problem, MoeProblem) else problem.m
-        return replace(problem, m=m, layout=prepared_layout(self.target.arch))
+        return replace(problem, m=m, layout=self.layout or prepared_layout(self.target.arch))
 
     def _rows(self, check: bool = True) -> list[Row]:
         is_shipped = self.table.resolve() == SHIPPED_TABLE.resolve()

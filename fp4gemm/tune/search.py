@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fp4gemm.backends.registry import backends_for
-from fp4gemm.backends.route import Choice, Config, Route
+from fp4gemm.backends.route import Choice, Config, Route, is_among
 from fp4gemm.problem import Problem
 from fp4gemm.routing.router import decide
 from fp4gemm.routing.table.format import sizes_of
@@ -64,8 +64,10 @@ class Search:
         )
 
 
-def tunable_routes(op: str, arch: str) -> list[Route]:
-    return [route for route in backends_for(arch)[0].routes if route.op == op]
+def tunable_routes(op: str, arch: str, layout: str) -> list[Route]:
+    """Those of the first back end that reads this layout."""
+    by_backend = ([route for route in backend.routes if route.op == op] for backend in backends_for(arch))
+    return next(routes for routes in by_backend if is_among(layout, routes[0].supports["layout"]))
 
 
 def plan_search(
@@ -75,7 +77,7 @@ def plan_search(
     current, rule = decide(problem, target, rows), decide(problem, target, ())
     seeded = list(dict.fromkeys([current.choice, rule.choice]))
     search = Search(problem, seeded, current.choice, current.row, rule.choice)
-    for route in tunable_routes(problem.op, target.arch):
+    for route in tunable_routes(problem.op, target.arch, problem.layout):
         wanted = route.name in routes if routes else not route.opt_in
         if wanted and not route.declines(problem, target):
             search.routes[route.name] = route

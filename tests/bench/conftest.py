@@ -31,7 +31,7 @@ def use_kernels(monkeypatch, tmp_path):
         monkeypatch.setattr(tune, "tunable_routes", tuner_routes)
         monkeypatch.setattr("fp4gemm.tune.search.tunable_routes", tuner_routes)
 
-    def tuner_routes(op, arch):
+    def tuner_routes(op, arch, layout):
         return [fp4gemm.backends.registry.PLAIN_TORCH.find(op, "fake")]
 
     monkeypatch.chdir(tmp_path)

@@ -13,6 +13,7 @@ from fp4gemm.backends.registry import named_target
 from fp4gemm.routing.router import decide
 from fp4gemm.routing.table.checks import route_of, row_problems
 from fp4gemm.routing.table.files import shipped_rows
+from tests.cli.invoke import invoke
 from tests.contract.cases import check_linear, check_moe, normal, random_layer, random_weight
 from tests.contract.probes import Allocations
 from tests.contract.routes import Runner
@@ -105,3 +106,12 @@ def test_it_takes_every_gfx950_row_and_drops_what_is_amds():
         config = fp4gemm.resolve(problem, "sm_90", route=replace(native, form="portable")).config
         assert config.keys() <= {*TILE_OPTIONS, *DOWN_OPTIONS, "splits"}
         assert config.get("splits") == native.config.get("splits") or row.route == "two_pass"
+
+
+def test_tune_can_be_given_the_portable_routes():
+    counts = [
+        invoke(f"tune 16x4096x4096 --count sm_90 --route blas{flag}", expect)
+        for flag, expect in (("", 1), (" --portable", 0))
+    ]
+    assert "unknown sm_90 route 'blas'" in counts[0] and "2 candidates" in counts[1]
+    assert "gfx950 does not" in invoke("tune 16x4096x4096 --count gfx950 --portable", 1)
