@@ -53,8 +53,9 @@ def refit(
     families, tiles = family_folds(asm), _folds([timing.kernel for timing in asm], by_count=True)
     by_family = held_out("ASM, held-out (N, K)", asm, fit, families)
     scores = [by_family, held_out("ASM, held-out tiles", asm, fit, tiles)]
-    lines = [*map(str, scores), str(by_family.only(families == 0, "  of which sealed families"))]
-    lines.append(str(by_family.only(np.array([t.sizes[2] <= 5120 for t in asm]), "  of which K up to 5120")))
+    sealed = by_family.only(families == 0, "  of which sealed families")
+    short = by_family.only(np.array([timing.sizes[2] <= 5120 for timing in asm]), "  of which K up to 5120")
+    lines = [str(score) for score in (by_family, sealed, short, scores[1])]
     if aiter:
         triton = _traced("triton_gemm", partial(triton_timings, aiter), traces)
         moe = _traced("moe_stages", partial(moe_timings, aiter), traces)

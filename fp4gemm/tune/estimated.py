@@ -26,6 +26,7 @@ _SIMULATION_SECONDS = 600.0
 class EstimatingRunner(TrialRunner):
     """A candidate is estimated as it compiles. To execute one is slow, so only `simulate` checks it."""
 
+    phase = "comparing estimates"
     # For each trial: its `us`, its longest launch's bound, and its launches' most registers and LDS.
     estimates: dict[Trial, dict[str, Any]] = field(default_factory=dict)
 

@@ -110,7 +110,7 @@ class TuningRun:
             if failure and "OutOfMemory" not in str(failure):
                 by_problem[problem].failures[choice] = str(failure)
         built = [(search, choice) for search in searches for choice in search.untried]
-        for search, choice in progress.track(built, description="timing"):
+        for search, choice in progress.track(built, description=self.runner.phase):
             try_candidate(search, choice, self.runner)
 
     def _choose(self, search: Search) -> Choice | None:

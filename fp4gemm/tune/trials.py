@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import torch
 
@@ -24,6 +25,7 @@ _TUNING_TIMER = functools.partial(time_cold, pause_us=150.0)
 class TrialRunner:
     """Each method raises CallFailedError for a candidate that is wrong, raises, crashes or hangs."""
 
+    phase: ClassVar[str] = "timing"
     target: Target
     device: str = "cuda"
     load: str = "even"
