@@ -57,6 +57,8 @@ def why_no_estimate(problem: Problem, route: str | None = None) -> str | None:
     m, n, k = problem.m * getattr(problem, "top_k", 1), problem.n, problem.k
     if route == "torch":
         return "route torch has no kernels of its own"
+    if route == "blas":
+        return "route blas multiplies with the vendor's library, which the simulator lacks"
     if route == "aiter_ck":
         return "aiter compiles the kernels of aiter_ck, on the GPU's machine"
     if max(m * n, m * k, n * k * getattr(problem, "experts", 1)) > _LARGEST_OPERAND:

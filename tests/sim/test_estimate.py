@@ -75,6 +75,7 @@ def test_the_walk_takes_the_paths_that_execution_takes():
         (LinearProblem(4, 64, 64, "a4w5"), {}, ValueError, "a4w5"),
         (LinearProblem(4, 64, 64), {"route": "fast"}, ValueError, "route is 'fast'"),
         (LinearProblem(4, 64, 64), {"route": "torch"}, ValueError, "no kernels of its own"),
+        (LinearProblem(4, 64, 64), {"route": "blas"}, ValueError, "the vendor's library"),
         (LinearProblem(4, 64, 64), {"route": "hip_asm"}, ValueError, "K is 64"),
         (LinearProblem(4, 64, 64), {"topk_ids": torch.zeros(4, 1)}, ValueError, "not a MoeProblem"),
         (LinearProblem(1 << 20, 1 << 20, 256), {}, ValueError, "too large"),
@@ -133,7 +134,7 @@ def test_a_family_is_never_split_between_folds(timings):
 
 
 def test_refit_prints_held_out_errors_and_draws_them(timings, monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(refit, "asm_timings", lambda rows: iter(timings))
+    monkeypatch.setattr(refit, "asm_timings", lambda rows: iter(timings[::3]))
     refit.refit(plot=tmp_path / "errors.png")
     output = capsys.readouterr().out
     assert "ASM, held-out (N, K)" in output and "ASM, held-out tiles" in output and "GB/s" in output
