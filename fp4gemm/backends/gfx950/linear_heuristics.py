@@ -76,15 +76,19 @@ def _complete_linear(route: str, given: Config, problem: LinearProblem, target: 
 
 
 def _packed_shapes(problem: LinearProblem, target: Target) -> list[Config]:
-    """Best first, by the rows of x and w that the busiest compute unit loads."""
+    """Best first, by the rows of x and w that the busiest compute unit loads, and a little by its MFMAs."""
+    # One tile serves every M from the power of two below, and the power of two itself is the commonest.
+    heights = [rows_bucket(problem.m) * eighths // 8 for eighths in (5, 6, 8, 8)]
 
-    def rows_loaded(tile: tuple[int, ...]) -> int:
-        return ceil_div(tile_count(problem, *tile[:2]), target.compute_units) * (tile[0] + tile[1])
+    def cost(tile: tuple[int, ...]) -> int:
+        m, n = tile[:2]
+        tiles = (ceil_div(height, m) * ceil_div(problem.n, n) for height in heights)
+        return sum(ceil_div(count, target.compute_units) for count in tiles) * (m + n + m * n // 2048)
 
     bits = precision_of(problem).activation_bits
     return [
         {"block_m": m, "block_n": n, "block_k": max(256, k * 4 // bits), "num_warps": warps}
-        for m, n, k, warps in sorted(_PACKED_RING_TILES, key=rows_loaded)
+        for m, n, k, warps in sorted(_PACKED_RING_TILES, key=cost)
     ]
 
 
