@@ -14,6 +14,7 @@ from fp4gemm.backends.gfx950.kernels.k_loop import add_bias, in_runs, multiply_t
 from fp4gemm.backends.gfx950.kernels.loads import scale_offsets
 from fp4gemm.backends.gfx950.kernels.moe_activation import apply_gate, squared_relu
 from fp4gemm.backends.gfx950.kernels.moe_sort import find_tile
+from fp4gemm.backends.gfx950.kernels.ring import parked_in_slabs, run_layout
 
 COMBINED_AT_ONCE = tl.constexpr(512)
 
@@ -47,13 +48,44 @@ def gate_up_tile(
     expert, first_row, count = tile
     projections: tl.constexpr = 2 if loop.pair_distance else 1
     width: tl.constexpr = loop.block_n // projections
+    w_rows = expert * projections * inter + column_tile * width, inter - column_tile * width
+    total = multiply_tile(x, (first_row, count, token_of_row), w, w_rows, loop)
+    slab: tl.constexpr = 8 * loop.lanes // width
+    ring_bytes: tl.constexpr = loop.lds_stages * (loop.block_m + loop.block_n) * loop.block_k // 2
+    if slab >= 16 and loop.block_m > slab and 4 * loop.block_m * loop.block_n <= ring_bytes:
+        # The activation is long. As a loop it is less code to fetch, and skips the rows that a tile lacks.
+        slabs = parked_in_slabs(total, slab)
+        for index in range(tl.cdiv(count, slab)):
+            sums = slabs.index(index).load(run_layout(8, width, loop.lanes // 64))
+            rows = first_row + index * slab, count - index * slab
+            _store_intermediate(sums, bias, w_rows, hidden, rows, column_tile, inter, loop, activation, dtype)
+    else:
+        # Every lane takes a share of it, however small the tile.
+        total = in_runs(total, min(8, max(1, loop.block_m * width // loop.lanes)), width)
+        _store_intermediate(
+            total, bias, w_rows, hidden, tile[1:], column_tile, inter, loop, activation, dtype
+        )
+
+
+@triton.jit
+def _store_intermediate(
+    total: tl.tensor,
+    bias: tl.tensor,
+    w_rows: tl.tuple,
+    hidden: tl.tuple,
+    x_rows: tl.tuple,
+    column_tile: tl.tensor,
+    inter: tl.constexpr,
+    loop: tl.constexpr,
+    activation: tl.constexpr,
+    dtype: tl.constexpr,
+) -> None:
+    w_row, w_count = w_rows
+    first_row, count = x_rows
+    width: tl.constexpr = loop.block_n // 2 if loop.pair_distance else loop.block_n
     quantizer: tl.constexpr = loop.quantizer
-    w_row, w_count = expert * projections * inter + column_tile * width, inter - column_tile * width
-    total = multiply_tile(x, (first_row, count, token_of_row), w, (w_row, w_count), loop)
-    # Every lane takes a share of the activation, which is long. The quantiser then wants runs of eight.
-    total = in_runs(total, min(8, max(1, loop.block_m * width // loop.lanes)), width)
     if loop.pair_distance:
-        gate, up = total.reshape(loop.block_m, 2, width).permute(0, 2, 1).split()
+        gate, up = total.reshape(total.shape[0], 2, width).permute(0, 2, 1).split()
         gate, up = add_bias(gate, bias, w_row, w_count), add_bias(up, bias, w_row + inter, w_count)
         values = apply_gate(gate, up, activation).to(dtype)
     else:

@@ -20,7 +20,10 @@ from fp4gemm.backends.gfx950.kernels.loads import (
 )
 
 _IN_ORDER = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
-_REINTERPRET_IS_PUBLIC = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
+# Private in Triton 3.6, and public later.
+_reinterpret = (
+    getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
+)
 
 
 @gluon.constexpr_function
@@ -107,11 +110,15 @@ def _view(
         16 // size, max(1, 256 // width), min(16, width // 16), [1, 0]
     )
     layout: gl.constexpr = swizzle if swizzled else _IN_ORDER
-    if _REINTERPRET_IS_PUBLIC:
-        view = stage.reinterpret(dtype, [stage.shape[0], width // size], layout)
-    else:
-        view = stage._reinterpret(dtype, [stage.shape[0], width // size], layout)
-    return view
+    return _reinterpret(stage, dtype, [stage.shape[0], width // size], layout)
+
+
+@gluon.jit
+def parked_in_slabs(total: gl.tensor, rows: gl.constexpr) -> gl.shared_memory_descriptor:
+    """The sums, put where the ring was, for a loop to take so many rows at a time."""
+    layout: gl.constexpr = gl.SwizzledSharedLayout(4, 1, 16, [1, 0])
+    parked = gl.allocate_shared_memory(gl.float32, total.shape, layout, total)
+    return _reinterpret(parked, gl.float32, [total.shape[0] // rows, rows, total.shape[1]], layout)
 
 
 @gluon.jit
