@@ -94,5 +94,6 @@ if __name__ == "__main__":
     elif table == "decode":
         for precision in "a4w4", "a16w4":
             print_times(DECODE, linear_times, precision=precision)
+        print_times([MOE[0], MOE[4], MOE[5]], moe_times, precision="a16w4")
     else:
         print_times(*{"contest": (CONTEST, linear_times), "moe": (MOE, moe_times)}[table])

@@ -62,7 +62,7 @@ def _complete_two_stage(given: Config, problem: MoeProblem, target: Target) -> C
     # Most of a fused sort's programs should find a token. And rotating in its loop costs more than a launch.
     few = tokens == FUSED_SORT_TOKENS and problem.experts <= 2 * slots and not problem.rotation
     for fused_sort in (True, False) if few else (False,):
-        whole = {"fused_sort": fused_sort, **config}
+        whole = {**config, "fused_sort": fused_sort, **given}
         whole = _complete_stage("", whole, problem, tiles / target.compute_units)
         whole = _complete_stage("down_", whole, problem, tiles / target.compute_units)
         if not _two_stage_rejects(whole, problem, target):
@@ -72,19 +72,22 @@ def _complete_two_stage(given: Config, problem: MoeProblem, target: Target) -> C
 
 def _complete_stage(stage: str, given: Config, problem: MoeProblem, tiles_a_unit: float) -> dict[str, Any]:
     n, k = (problem.k, problem.n) if stage else (problem.activation.projections * problem.n, problem.k)
-    tall, short_k = given["busy_block_m"] > 64, k <= 512
-    # With many rows, wide tiles load the least. With few, each compute unit wants two workgroups or more.
-    plenty = tiles_a_unit * ceil_div(n, 128) >= 2
-    width = 256 if tall and not short_k else 128 if tall or plenty else 64
-    block_n = given.get(stage + "block_n", width)
-    config = {stage + "block_n": block_n, stage + "num_warps": max(2, block_n // 32), **given}
-    # Over a short K, it is a compute unit's other workgroups that keep loads in flight.
-    for stages in (1,) if short_k else (3, 2):
-        ring = {stage + "block_k": 256, stage + "lds_stages": stages, **config}
+    tall, short_k = given["busy_block_m"] * precision_of(problem).activation_bits >= 512, k <= 512
+    # Where x is much of what a tile loads, it is made wide. Otherwise each unit wants two workgroups or more.
+    wide = tall and not short_k and 2 * tiles_a_unit * ceil_div(n, 256) >= 1
+    width = 256 if wide else 128 if tall or tiles_a_unit * ceil_div(n, 128) >= 2 else 64
+    config = dict(given)
+    block_n = config.setdefault(stage + "block_n", width)
+    config.setdefault(stage + "num_warps", max(2, block_n // 32))
+    # Over a short K, it is a compute unit's other workgroups that keep loads in flight. Many rows of 16-bit
+    # values leave more room for those in Triton's loop, whose steps can be shorter.
+    depths = (3, 2) if not short_k else (0,) if tall and not precision_of(problem).quantizes else (1,)
+    for stages in depths:
+        ring = config | {stage + "block_k": 256, stage + "lds_stages": stages} | config
         if ring[stage + "lds_stages"] and not _stage_fault(stage, ring, problem):
             return ring
     block_k = leanest_block_k(k, given["block_m"], problem)
-    return {stage + "block_k": block_k, stage + "lds_stages": 0, **config}
+    return config | {stage + "block_k": block_k, stage + "lds_stages": 0} | config
 
 
 def _stage_fault(stage: str, config: Config, problem: MoeProblem) -> str | None:
