@@ -8,6 +8,7 @@ import torch
 
 import fp4gemm
 from fp4gemm import Choice, LinearProblem, MoeProblem, Rounding, SwiGLU
+from fp4gemm.leaderboard.standalone import without_amd
 from fp4gemm.routing.table.checks import describe_sizes, route_of, row_problems
 from fp4gemm.routing.table.files import shipped_rows
 from fp4gemm.sim import LDS_LIMIT
@@ -116,3 +117,16 @@ def test_non_temporal_marks_the_weight_loads(non_temporal):
         launch_on_blanks(problem, choice)
     marked = [bool(re.search(r"_load_dwordx4 .* nt\b", kernel.asm["amdgcn"])) for kernel in kernels]
     assert marked == [False, non_temporal, non_temporal, False]
+
+
+@pytest.mark.newest_triton
+@pytest.mark.parametrize(
+    "problem", [LinearProblem(16, 2112, 7168), MoeProblem(16, 512, 7168, 33, 9)], ids=["gemm", "moe"]
+)
+def test_a_leaderboard_row_compiles_for_sm_90_without_amds_instructions(problem):
+    problem = replace(problem, layout="aiter", rounding=MOE_ROUNDING)
+    choice = fp4gemm.resolve(problem, "gfx950")
+    with only_compiling("sm_90") as kernels:
+        launch_on_blanks(problem, replace(choice, config=without_amd(choice.config)))
+    assert any(re.search(r"mma.*\.bf16", kernel.asm["ptx"]) for kernel in kernels)
+    assert all(kernel.asm["cubin"] and kernel.metadata.shared <= 64 * 1024 for kernel in kernels)

@@ -110,11 +110,12 @@ def _other_lane(values: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _largest_magnitude(pairs: tl.tuple, widened_anyway: tl.constexpr) -> tl.tensor:
     """In the top half of an fp32, bf16 and fp16 magnitudes both keep their order. fp32's abs is free."""
-    values, largest = _widen(pairs, tl.bfloat16, True), 0.0
-    for index in tl.static_range(8):
-        value = (pairs[index // 2] << index % 2 * 16).to(tl.float32, bitcast=True)
+    values = _widen(pairs, tl.bfloat16, True)
+    largest = tl.abs(values[0] if widened_anyway else (pairs[0] << 16).to(tl.float32, bitcast=True))
+    for index in tl.static_range(1, 8):
+        value = (pairs[index // 2] << (index + 1) % 2 * 16).to(tl.float32, bitcast=True)
         value = tl.abs(values[index] if widened_anyway else value)
-        largest = tl.maximum(largest, value, propagate_nan=tl.PropagateNan.ALL) if index else value
+        largest = tl.maximum(largest, value, propagate_nan=tl.PropagateNan.ALL)
     return largest.to(tl.uint32, bitcast=True) >> 16 & 0x7FFF
 
 

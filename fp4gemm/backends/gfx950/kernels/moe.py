@@ -62,7 +62,7 @@ def _build_gate_up(problem: MoeProblem, tiling: Tiling, busy_block_m: int, tile_
 
     def launch(operands: MoeOperands, tiles: torch.Tensor, hidden: tuple[torch.Tensor, ...]) -> torch.Tensor:
         x, w = operands.x, (operands.gate_up.data, operands.gate_up.scales)
-        packed = empty_packed(x, *x.shape, quantizer) if quantizer.changes_values else None
+        packed = empty_packed(x, problem.m, problem.k, quantizer) if quantizer.changes_values else None
         slots = sort_and_quantize(problem, operands, packed, quantizer)
         order = slots.first_rows, slots.token_of_row, tiles
         kernel(packed or (x,), *order, w, operands.gate_up_bias, hidden, *constants, **options)
