@@ -113,6 +113,8 @@ def _why_not_here(name: str, modules: Modules) -> str | None:
         return f"its {type(parent).__name__} reads the weight itself"
     if _is_router(name, modules):
         return _ROUTER
+    if hasattr(parent, "adapter_layer_names") and not _is_unmerged_lora(parent):
+        return f"the adapter around it, a {type(parent).__name__}, needs its weight in floats"
     for around, rest in _ancestors(name, modules):
         if rest.partition(".")[0] in getattr(around, "adapter_layer_names", ()):
             return "it is part of an adapter, which is there to be trained"
@@ -120,6 +122,11 @@ def _why_not_here(name: str, modules: Modules) -> str | None:
             if any(matches(f"{rest}.weight", each) for each in getattr(around, attribute, None) or ()):
                 return f"the model lists it in {attribute}"
     return None
+
+
+def _is_unmerged_lora(wrapper: Any) -> bool:
+    is_lora = (type(wrapper).__module__, type(wrapper).__name__) == ("peft.tuners.lora.layer", "Linear")
+    return is_lora and not wrapper.merged and not wrapper.lora_variant
 
 
 def _why_not(module: Any, owners: dict[int, dict[nn.Module, str]]) -> str | None:

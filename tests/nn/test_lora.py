@@ -130,6 +130,21 @@ def test_converting_after_adding_adapters_leaves_them_alone():
         model.merge_and_unload()
 
 
+@pytest.mark.parametrize(
+    "options, left",
+    [
+        ({"target_modules": ["o_proj"], "use_dora": True}, "self_attn.o_proj.base_layer"),
+        ({"target_modules": [], "target_parameters": ["experts.down_proj"]}, "mlp.experts.base_layer"),
+        ({"target_modules": ["q_proj"], "modules_to_save": ["o_proj"]}, "self_attn.o_proj.original_module"),
+    ],
+)
+def test_layers_under_other_adapters_stay_in_floats(options, left):
+    model = convert(with_lora(tiny("qwen3_moe"), **options))
+    assert "needs its weight" in model.conversion_report.skipped[f"base_model.model.model.layers.0.{left}"]
+    model(TOKENS, labels=TOKENS).loss.backward()
+    assert all(each.grad is not None for each in model.parameters() if each.requires_grad)
+
+
 @pytest.mark.parametrize("options", [{"use_dora": True}, {"init_lora_weights": "pissa"}])
 def test_what_needs_a_float_weight_is_refused(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))}=.* needs a float weight"):
