@@ -27,7 +27,7 @@ lint: .venv/dev-installed llvm
 
 test-newest-triton: .venv/dev-installed .cache/aiter/fetched llvm
 	$(PIP) --upgrade --no-deps --target .cache/newest-triton triton
-	PYTHONPATH=.cache/newest-triton $(RUN) pytest -n $(JOBS) -m newest_triton tests/gfx950
+	PYTHONPATH=.cache/newest-triton $(RUN) pytest -n $(JOBS) -m newest_triton tests/gfx950 tests/portable
 
 # Tests every route on this machine's GPU, then times them beside their peers, and on gfx950 the estimates.
 gpu-report: .venv/dev-installed

@@ -21,7 +21,8 @@ def test_explain_gives_the_rows_file_and_line():
         "n: 2112, k: 7168, route: split_k"
         in SHIPPED_TABLE.read_text().splitlines()[answer["row"]["line"] - 1]
     )
-    assert [other["route"] for other in answer["other_routes"]] == ["direct", "two_pass", "hip_asm", "torch"]
+    others = [other["route"] for other in answer["other_routes"]]
+    assert others == ["direct", "two_pass", "hip_asm", "blas", "torch"]
 
 
 @pytest.mark.parametrize(
