@@ -181,11 +181,11 @@ def exact_moe(
 def check_moe(route, layer, **options):
     y = route.moe(*layer, **options)
     assert y.dtype == layer.x.dtype
-    exact = exact_moe(layer, **options)
+    exact = exact_moe(layer, **options).to(y.device)
     if options.get("precision") == "a8w4":
         # With a rounding boundary every 9%, fp32's last bit in SwiGLU now and then decides a code.
         for nudge in 1 - 2**-22, 1 + 2**-22:
-            other = exact_moe(layer, **options, nudge=nudge)
+            other = exact_moe(layer, **options, nudge=nudge).to(y.device)
             nearer = (y - other).norm(dim=1) < (y - exact).norm(dim=1)
             exact[nearer] = other[nearer]
     assert_accurate(y, exact)
