@@ -29,7 +29,10 @@ def save_plot(results: dict[str, Any], path: Path) -> None:
     columns = min(len(panels), 2 if len(panels) == 4 else 3)
     rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(max(5.2 * columns, 7.5), 3.9 * rows + 0.7), layout="constrained")
-    peers = [name for name in results["contenders"] if name not in _OUR_COLOURS]
+    # A rotation changes a time by less than a log axis shows.
+    drawn = [name for name in results["contenders"] if name in _OUR_COLOURS or name not in OURS]
+    results = results | {"contenders": drawn}
+    peers = [name for name in drawn if name not in _OUR_COLOURS]
     colours = _OUR_COLOURS | dict(zip(peers, itertools.cycle(_PEER_COLOURS)))
     legend: dict[str, Any] = {}
     for index, (draw, title, records) in enumerate(panels, 1):
@@ -40,7 +43,7 @@ def save_plot(results: dict[str, Any], path: Path) -> None:
         legend |= {name: handle for handle, name in zip(*axes.get_legend_handles_labels(), strict=True)}
     names = [name for name in results["contenders"] if name in legend]
     labels = [f"fp4gemm {name}" if name in OURS else name for name in names]
-    figure.legend([legend[n] for n in names], labels, loc="outside lower center", ncols=6, frameon=False)
+    figure.legend([legend[n] for n in names], labels, loc="outside lower center", ncols=7, frameon=False)
     figure.suptitle(f"{results['gpu']}, cold cache. Lower is faster.", parse_math=False)
     figure.savefig(path, dpi=130)
 
