@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fp4gemm.nn.adapters import prepare_for_peft
 from fp4gemm.nn.conversion import ConversionReport, ConvertedLayer, convert
 from fp4gemm.nn.modules import MXFP4Experts, MXFP4Linear
 from fp4gemm.nn.warming import warm_up
@@ -24,6 +25,7 @@ __all__ = [
     "convert",
     "load",
     "load_config",
+    "prepare_for_peft",
     "save",
     "warm_up",
 ]

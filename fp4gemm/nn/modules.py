@@ -16,14 +16,13 @@ from fp4gemm.ops.checks import check_activation, weight_signature_of
 from fp4gemm.ops.public import linear, moe
 
 
-class MXFP4Linear(PackedModule, torch.nn.Linear):
+class MXFP4Linear(PackedModule):
     """`fp4gemm.linear` as a module. A float32 input is computed in bfloat16 and returned as float32.
 
-    It is an `nn.Linear`, which is how PEFT and other tools know one.
     Its state dict holds `weight_blocks` [N, K/2], `weight_scales` [N, K/32] and `bias`.
     """
 
-    bias: torch.nn.Parameter | None  # type: ignore[assignment]
+    bias: torch.nn.Parameter | None
 
     def __init__(
         self,
@@ -60,29 +59,29 @@ class MXFP4Linear(PackedModule, torch.nn.Linear):
         result.weight_dtype = layer.weight.dtype
         return result
 
-    @property  # type: ignore[override]
+    @property
     def weight(self) -> LayerWeight:
         w = self.held("weight")
         return LayerWeight(w.data, w.scales, w.shape, w.layout, True, w.rotation, self.weight_dtype)
 
-    @weight.setter  # type: ignore[override]
+    @weight.setter
     def weight(self, weight: MXFP4Tensor) -> None:
         if weight_signature_of("weight", weight)[0] != self.weight.shape:
             raise ValueError(f"weight has shape {list(weight.shape)}; it must be {list(self.weight.shape)}")
         self.hold("weight", weight)
 
     @property
-    def in_features(self) -> int:  # type: ignore[override]
+    def in_features(self) -> int:
         return self.weight.shape[1]
 
     @property
-    def out_features(self) -> int:  # type: ignore[override]
+    def out_features(self) -> int:
         return self.weight.shape[0]
 
     def forward(self, input: Tensor) -> Tensor:
         return self.compute(input) if self.collective is None else self.collective(self.compute, input)
 
-    def compute(self, x: Tensor) -> Tensor:  # type: ignore[override]
+    def compute(self, x: Tensor) -> Tensor:
         if autocast := _autocast_dtype(x):
             x = x.to(autocast)
         elif x.dtype == torch.float32:

@@ -27,7 +27,7 @@ class PackedModule(torch.nn.Module):
     weight_dtype = torch.bfloat16
 
     def __init__(self, precision: str, rounding: Rounding, **weights: MXFP4Tensor) -> None:
-        torch.nn.Module.__init__(self)  # not nn.Linear's, which would make a float weight
+        torch.nn.Module.__init__(self)  # not an adaptable layer's nn.Linear, which would make a float weight
         check_options(precision, rounding, None)
         self.precision, self.rounding = precision, rounding
         # Set by a parallel style: runs `compute` between this rank's communications.

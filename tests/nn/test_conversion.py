@@ -22,7 +22,7 @@ def test_models_match_their_dequantised_twins(family):
     model = tiny(family)
     original = logits(model)
     model, twin = convert_with_twin(model)
-    assert not [name for name, module in model.named_modules() if type(module) is nn.Linear]
+    assert not [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
     assert isinstance(model.model.layers[1].mlp.experts, MXFP4Experts)
     assert typical_error(logits(model), logits(twin)) < 0.03 < 0.15 < typical_error(original, logits(twin))
     assert model.generate(TOKENS, min_new_tokens=3, max_new_tokens=3).shape == (2, 19)

@@ -7,7 +7,7 @@ import transformers
 from torch import nn
 
 import fp4gemm
-from fp4gemm.nn import MXFP4Linear, convert, load, save
+from fp4gemm.nn import MXFP4Linear, convert, load, prepare_for_peft, save
 from tests.nn.folders import assert_same
 from tests.nn.layers import half, random_linear, relative
 from tests.nn.tiny_models import TOKENS, convert_with_twin, logits, tiny, typical_error
@@ -20,7 +20,7 @@ def with_lora(model, **options):
     config = peft.LoraConfig(
         **{"r": 32, "target_modules": "all-linear", "init_lora_weights": False} | options
     )
-    return peft.get_peft_model(model, config)
+    return peft.get_peft_model(prepare_for_peft(model), config)
 
 
 def train(model, folder, steps, resume=None):
@@ -61,7 +61,11 @@ def test_trainer_saves_and_resumes_and_the_adapter_loads(door, tmp_path):
                 tmp_path / "base", quantization_config=fp4gemm.nn.Fp4GemmConfig(rotation=32)
             )
         model = convert(auto.from_pretrained(tmp_path / "base"), exclude="lm_head")
-        return model if door == "convert" else save(model, tmp_path / "mxfp4") or load(tmp_path / "mxfp4")
+        if door == "load":
+            save(model, tmp_path / "mxfp4")
+            model = load(tmp_path / "mxfp4")
+        assert not isinstance(model.model.layers[0].self_attn.q_proj, nn.Linear)
+        return prepare_for_peft(model)
 
     options = {"target_modules": ["q_proj", "o_proj"], "init_lora_weights": True, "task_type": "CAUSAL_LM"}
     whole = train(with_lora(base(), **options), tmp_path / "run", 5)

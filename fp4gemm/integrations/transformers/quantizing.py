@@ -16,6 +16,7 @@ from fp4gemm.format.rotation import check_rotation
 from fp4gemm.format.rounding import BLOCK, DEFAULT_ROUNDING, Rounding
 from fp4gemm.format.tensor import MXFP4Tensor, quantize
 from fp4gemm.integrations.transformers.base import SwappingQuantizer
+from fp4gemm.nn.adapters import prepare_for_peft
 from fp4gemm.nn.conversion import Measures, begin_report, measure, summarise
 from fp4gemm.nn.float_layers import counterpart, k_last, put_in_place, weight_names
 from fp4gemm.nn.model_methods import give_mxfp4_methods
@@ -114,7 +115,7 @@ class Fp4GemmQuantizer(SwappingQuantizer):
                 for key in (key for each in keys for key in each):
                     self.packed.pop(key, None)
         self.our_keys, model.conversion_report = set(), self.report
-        give_mxfp4_methods(model)
+        give_mxfp4_methods(prepare_for_peft(model))
 
 
 class _Quantize(ConversionOps):
