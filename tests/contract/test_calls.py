@@ -108,6 +108,8 @@ def test_a_new_m_compiles_nothing(calls, route):
 
     with route.running(execute=False):
         launch(M)
+        if choices[M - 1].config.get("fused_sort"):
+            launch(17)  # past 16 tokens the sort is a kernel of its own
         with forbid_compiling():
             for m in [*range(1, 70), *range(70, 2049, 1 if route.place == "gpu" else 23), 2048]:
                 launch(m)
