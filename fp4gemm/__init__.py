@@ -11,6 +11,7 @@ from fp4gemm.format.rounding import Rounding
 from fp4gemm.format.tensor import MXFP4Tensor, quantize
 from fp4gemm.ops.public import linear, moe
 from fp4gemm.ops.resolving import reload_routes, resolve
+from fp4gemm.ops.warming import warm_up
 from fp4gemm.problem import LinearProblem, MoeProblem
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "quantize",
     "reload_routes",
     "resolve",
+    "warm_up",
 ]
 
 

@@ -1,18 +1,19 @@
 """What a route and a back end declare about themselves, and the resolved choice that `route=` accepts."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any
 
 import torch
 
-from fp4gemm.format.layouts import PLAIN, Layout
+from fp4gemm.format.layouts import PLAIN, Layout, round_up
 from fp4gemm.format.tensor import MXFP4Tensor
 from fp4gemm.problem import Launcher, MoeGradients, MoeOperands, MoeProblem, Problem
 from fp4gemm.target import Target
 
 Config = Mapping[str, Any]
 FORMS = ("native", "portable")
+_RULE_BITS = 8
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ class Route:
             allowed = self.options[option]
             if type(value) is not type(allowed[0]) or value not in allowed:
                 raise ValueError(f"{option} is {value!r}; route {self.name} allows {_list_values(allowed)}")
-        config = self.complete(given, problem, target)
+        config = self.complete(given, _for_rules(problem), target)
         if reason := self.rejects(config, problem, target):
             raise ValueError(f"route {self.name} cannot take this config: {reason}")
         return config
@@ -128,6 +129,18 @@ class Backend:
 
     def find(self, op: str, name: str) -> Route | None:
         return next((route for route in self.routes if (route.op, route.name) == (op, name)), None)
+
+    def ranked_routes(self, problem: Problem, target: Target) -> Sequence[str]:
+        return self.rules[problem.op](_for_rules(problem), target)
+
+
+def rule_size(m: int) -> int:
+    """The M that rules are shown: exact to 256, then under 1% more. So a warm-up can ask about every one."""
+    return round_up(m, 1 << max(m.bit_length() - _RULE_BITS, 0))
+
+
+def _for_rules(problem: Problem) -> Problem:
+    return problem if (m := rule_size(problem.m)) == problem.m else replace(problem, m=m)
 
 
 def is_among(value: Any, supported: Collection[Any]) -> bool:

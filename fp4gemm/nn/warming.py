@@ -1,24 +1,17 @@
-"""Compiles every kernel that a model can need, before the first request or graph capture does."""
+"""`fp4gemm.warm_up` for a model, whose layers it finds for itself."""
 
-from dataclasses import replace
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp4gemm.backends.route import Choice
 from fp4gemm.format.tensor import describe
-from fp4gemm.nn.modules import MXFP4Experts, MXFP4Linear, bias_for
-from fp4gemm.ops.checks import signature_of, weight_signature_of
-from fp4gemm.ops.linear import check_linear
-from fp4gemm.ops.moe import check_moe, moe_signatures
-from fp4gemm.ops.planning import decide_here
-from fp4gemm.problem import MoeOperands, MoeProblem, Problem, chunk_tokens
-from fp4gemm.target import target_of
+from fp4gemm.nn.modules import MXFP4Experts, MXFP4Linear
+from fp4gemm.ops.rehearsal import rehearse
+from fp4gemm.ops.warming import check_max_tokens, warm_up_to
 
 Layer = MXFP4Linear | MXFP4Experts
-# Up to here every M is routed. Beyond, where choices change slowly, sizes 1/256 apart are.
-_EVERY_SIZE_UP_TO = 16384
 
 
 @torch.no_grad()
@@ -30,8 +23,7 @@ def warm_up(model: torch.nn.Module, *example: Any, max_tokens: int = 8192, **exa
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is {describe(model)}; it must be a torch.nn.Module")
-    if type(max_tokens) is not int or max_tokens < 1:
-        raise ValueError(f"max_tokens is {max_tokens!r}; it must be a positive integer")
+    check_max_tokens(max_tokens)
     layers = {name: module for name, module in model.named_modules() if isinstance(module, Layer)}
     if not example and not example_kwargs:
         dummies = getattr(model, "dummy_inputs", {})
@@ -39,19 +31,17 @@ def warm_up(model: torch.nn.Module, *example: Any, max_tokens: int = 8192, **exa
     seen = _watch(model, list(layers.values()), example, example_kwargs) if example or example_kwargs else {}
     half = any(parameter.dtype == torch.float16 for parameter in model.parameters())
 
-    warmed = set()
+    largest = []
     for name, layer in layers.items():
         if layer not in seen and isinstance(layer, MXFP4Experts):
             raise ValueError(
                 f"warm_up needs example inputs that reach {name or 'the experts'}, to learn top-k"
             )
         inputs = seen.get(layer) or [torch.empty(0, dtype=torch.float16 if half else torch.bfloat16)]
-        one_token = _zero_inputs(layer, inputs, 1)
-        problem, device = _problem_of(layer, *one_token), one_token[0].device
-        if (problem, device) not in warmed:
-            warmed.add((problem, device))
-            for tokens in _first_sizes(problem, device, max_tokens):
-                layer.compute(*_zero_inputs(layer, inputs, tokens))
+        # A token is several rows where each of its slots becomes a token.
+        one_token = rehearse(functools.partial(layer.compute, *_one_token(layer, inputs)))
+        largest += [(call.with_tokens(call.problem.m * max_tokens), each) for call, each in one_token.items()]
+    warm_up_to(largest)
 
 
 def _watch(
@@ -74,35 +64,8 @@ def _watch(
     return seen
 
 
-def _zero_inputs(layer: Layer, like: list[Tensor], tokens: int) -> list[Tensor]:
+def _one_token(layer: Layer, like: list[Tensor]) -> list[Tensor]:
     weight = layer.weight if isinstance(layer, MXFP4Linear) else layer.gate_up
     dtype = torch.bfloat16 if like[0].dtype == torch.float32 else like[0].dtype
-    x = torch.zeros(tokens, weight.shape[-1], dtype=dtype, device=weight.device)
-    return [x, *(x.new_zeros(tokens, slots.shape[-1], dtype=slots.dtype) for slots in like[1:])]
-
-
-def _problem_of(layer: Layer, x: Tensor, *routing: Tensor) -> Problem:
-    if isinstance(layer, MXFP4Linear):
-        added = bias_for(x, layer.bias)
-        bias = None if added is None else signature_of("bias", added)
-        weight = weight_signature_of("weight", layer.weight)
-        return check_linear(signature_of("x", x), weight, bias, layer.precision, layer.rounding)
-    ids, weights = routing
-    if layer.weigh_input:
-        x, ids, weights = x.expand(ids.numel(), -1), ids.T, weights.T
-    optional = bias_for(x, layer.gate_up_bias), bias_for(x, layer.down_bias), layer.expert_map
-    signatures = moe_signatures(MoeOperands(x, layer.gate_up, layer.down, weights, ids, *optional))
-    return check_moe(signatures, layer.precision, layer.rounding, layer.activation)
-
-
-def _first_sizes(one_token: Problem, device: torch.device, max_tokens: int) -> list[int]:
-    """The fewest tokens that reach each route and config that the router picks."""
-    if isinstance(one_token, MoeProblem):
-        max_tokens = min(max_tokens, chunk_tokens(one_token.top_k) // one_token.m)
-    sizes = list(range(1, min(max_tokens, _EVERY_SIZE_UP_TO) + 1))
-    while sizes[-1] < max_tokens:
-        sizes.append(min(sizes[-1] * 257 // 256, max_tokens))
-    target, first = target_of(device), dict[Choice, int]()
-    for tokens in sizes:
-        first.setdefault(decide_here(replace(one_token, m=tokens * one_token.m), target).choice, tokens)
-    return list(first.values())
+    x = torch.zeros(1, weight.shape[-1], dtype=dtype, device=weight.device)
+    return [x, *(x.new_zeros(1, slots.shape[-1], dtype=slots.dtype) for slots in like[1:])]

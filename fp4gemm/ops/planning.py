@@ -8,6 +8,7 @@ import torch
 
 from fp4gemm.backends.registry import backends_for
 from fp4gemm.backends.route import Choice, is_among
+from fp4gemm.ops.rehearsal import Call, active_rehearsal
 from fp4gemm.problem import Launcher, Problem
 from fp4gemm.routing.recording import note_decision
 from fp4gemm.routing.router import Decision, decide_installed
@@ -19,7 +20,7 @@ PLANS_KEPT = 16384
 
 def routing_state(device: torch.device) -> tuple[Any, ...]:
     """What a cached plan depends on besides its arguments."""
-    return overlay_path(), active_triton_driver() if device.type == "cpu" else None
+    return overlay_path(), active_triton_driver() if device.type == "cpu" else None, active_rehearsal.get()
 
 
 def decide_here(problem: Problem, target: Target, route: str | Choice | None = None) -> Decision:
@@ -32,10 +33,12 @@ def decide_here(problem: Problem, target: Target, route: str | Choice | None = N
 def build_launcher(problem: Problem, device: torch.device, route: str | Choice | None) -> Launcher:
     target = target_of(device)
     decision = decide_here(problem, target, route)
-    note_decision(problem, target, decision, route is not None)
     fastest = backends_for(target.arch)[0].routes
     if route is None and not any(is_among(problem.layout, each.supports["layout"]) for each in fastest):
         _warn_unprepared()
+    if rehearsal := active_rehearsal.get():
+        return rehearsal.launcher(Call(problem, device, route))
+    note_decision(problem, target, decision, route is not None)
     with torch.cuda.device(device if device.type == "cuda" else -1):
         return decision.route.build(problem, target, **decision.config)
 

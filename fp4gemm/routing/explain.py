@@ -60,7 +60,7 @@ def _why_lost(route: Route, problem: Problem, target: Target, decision: Decision
     if decision.row:
         return f"could run it, but the row names {decision.route.name}"
     if any(
-        route in backend.routes and route.name in backend.rules[problem.op](problem, target)
+        route in backend.routes and route.name in backend.ranked_routes(problem, target)
         for backend in backends_for(target.arch)
     ):
         return f"could run it, but the rule ranks {decision.route.name} higher"

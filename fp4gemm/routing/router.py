@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fp4gemm.backends.registry import backends_for
-from fp4gemm.backends.route import Choice, Config, Route
+from fp4gemm.backends.route import Choice, Config, Route, rule_size
 from fp4gemm.problem import Problem
 from fp4gemm.routing.table.row import Row
 from fp4gemm.target import Target
@@ -66,6 +66,17 @@ def decide_installed(
     return decision
 
 
+def deciding_sizes(largest: Problem, rows: Sequence[Row]) -> list[int]:
+    """Each M, up to this problem's, that may be routed otherwise than the M before it."""
+    sizes, m = set(), 1
+    while m <= largest.m:
+        sizes.add(m)
+        m = rule_size(m) + 1
+    for low, high in {row.sizes["m"] for row in rows}:
+        sizes |= {low, high + 1}
+    return sorted(m for m in sizes if 1 <= m <= largest.m)
+
+
 def _configured(route: Route, row: Row | None, problem: Problem, target: Target) -> Decision:
     try:
         return Decision(route, route.configure(row.config if row else {}, problem, target), row)
@@ -82,7 +93,7 @@ def _offers(problem: Problem, target: Target, rows: Sequence[Row]) -> Iterator[t
                 raise ValueError(f"{row.origin}: {target.arch} has no {problem.op} route {row.route!r}")
             yield named[0], row
     for backend in backends_for(target.arch):
-        for name in backend.rules[problem.op](problem, target):
+        for name in backend.ranked_routes(problem, target):
             if route := backend.find(problem.op, name):
                 yield route, None
 

@@ -14,12 +14,13 @@ from typing import Any, TypeVar
 
 import torch
 
+from fp4gemm.ops.compiling import COMPILER_JOBS
 from fp4gemm.testing.cases import WrongResultError
 
 Job = TypeVar("Job")
 START_SECONDS = 120.0
 # Each worker holds a GPU context and a shape's operands.
-DEFAULT_JOBS = min(os.cpu_count() or 1, 16)
+DEFAULT_JOBS = COMPILER_JOBS
 
 
 class CallFailedError(Exception):
