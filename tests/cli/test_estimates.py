@@ -25,8 +25,8 @@ from tests.cli.invoke import invoke
 
 pytestmark = pytest.mark.sim
 
-SHAPE = "m: 256, n: 4096, k: 1024"
-TUNE = "tune 256x4096x1024 --estimate --route hip_asm --table t.yaml --jobs 1"
+SHAPE = "m: 256, n: 4096, k: 2048"
+TUNE = "tune 256x4096x2048 --estimate --route hip_asm --table t.yaml --jobs 1"
 ERROR = r"the clock's error is \d+% in the median and \d+% at p90"
 BEST, NEAR, FAR = "32x128", "64x128", "256x256"
 
@@ -71,9 +71,9 @@ def remembered_estimate(trial, load):
 
 
 def test_explain_shows_each_launchs_estimate_and_bound():
-    command = "routes explain 256 4096 1024 --arch gfx950"
+    command = "routes explain 256 4096 2048 --arch gfx950"
     text, answer = invoke(command), json.loads(invoke(f"{command} --json"))
-    expected = fp4gemm.estimate(LinearProblem(256, 4096, 1024))
+    expected = fp4gemm.estimate(LinearProblem(256, 4096, 2048))
     assert re.search(rf"estimate: {expected.us:.1f} us \({ERROR}\)", text)
     for shown, kernel in zip(answer["kernels"], expected.kernels, strict=True):
         assert (shown["estimate"]["us"], shown["estimate"]["bound"]) == (round(kernel.us, 2), kernel.bound)
@@ -89,18 +89,18 @@ def test_diff_shows_estimate_registers_and_lds_on_both_sides():
         json.loads(invoke("routes diff old.yaml new.yaml --json")),
     )
     old, new = (
-        fp4gemm.estimate(LinearProblem(256, 4096, 1024), Choice("hip_asm", {"tile": tile})).us
+        fp4gemm.estimate(LinearProblem(256, 4096, 2048), Choice("hip_asm", {"tile": tile})).us
         for tile in (FAR, BEST)
     )
     assert [change[side]["estimate"]["us"] for side in ("old", "new")] == [round(old, 2), round(new, 2)]
-    assert re.search(rf"256x4096x1024 a4w4 \| +- \| {old:.1f} ", text)
+    assert re.search(rf"256x4096x2048 a4w4 \| +- \| {old:.1f} ", text)
     assert re.search(rf"\+ \| {new:.1f} \(-\d+%\)", text) and re.search(ERROR, text)
     assert len(re.findall(r"\| +512 \| +163840 \|", text)) == 2
 
 
 def test_diff_still_compares_a_broken_old_row_and_says_what_it_left_out():
     table("old.yaml", asm_row("1x1", "estimated"))
-    table("new.yaml", asm_row(BEST, "estimated"), asm_row(BEST, "estimated", "m: 512, n: 4096, k: 1024"))
+    table("new.yaml", asm_row(BEST, "estimated"), asm_row(BEST, "estimated", "m: 512, n: 4096, k: 2048"))
     text = invoke("routes diff old.yaml new.yaml --estimates 1")
     assert re.search(r"- \| none .*tile is '1x1'", text) and "1 more have no estimate" in text
 
@@ -137,10 +137,10 @@ def test_a_measured_row_that_this_call_passes_over_is_kept_too(no_workers):
 
 
 def test_cover_stops_short_of_a_timed_row(no_workers):
-    table("t.yaml", asm_row(FAR, "measured", "m: 200, n: 4096, k: 1024"))
+    table("t.yaml", asm_row(FAR, "measured", "m: 200, n: 4096, k: 2048"))
     invoke(f"{TUNE} --cover")
     assert tiles() == [((200, 200), FAR, "measured"), ((256, 256), BEST, "estimated")]
-    table("t.yaml", asm_row(FAR, "estimated", "m: 200, n: 4096, k: 1024"))
+    table("t.yaml", asm_row(FAR, "estimated", "m: 200, n: 4096, k: 2048"))
     invoke(f"{TUNE} --cover")
     assert tiles() == [((129, 256), BEST, "estimated")]
 
@@ -164,9 +164,9 @@ def test_bench_on_gfx950_puts_the_estimate_beside_each_time(no_workers, monkeypa
     monkeypatch.setattr(Comparison, "_compile", lambda *arguments: None)
     monkeypatch.setattr(comparison, "_time_entry", lambda *arguments: 10.0)
     with simulator():  # which has aiter
-        text = invoke("bench 256x4096x1024 --no-peers --json b.json")
-    us = round(fp4gemm.estimate(LinearProblem(256, 4096, 1024)).us, 2)
-    assert re.search(rf"256x4096x1024 a4w4 \| +10.00 \| +{us:.2f} \| +[+-]\d+% ", text) and re.search(
+        text = invoke("bench 256x4096x2048 --no-peers --json b.json")
+    us = round(fp4gemm.estimate(LinearProblem(256, 4096, 2048)).us, 2)
+    assert re.search(rf"256x4096x2048 a4w4 \| +10.00 \| +{us:.2f} \| +[+-]\d+% ", text) and re.search(
         ERROR, text
     )
     assert text.endswith(invoke("bench --from b.json"))

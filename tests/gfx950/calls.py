@@ -18,15 +18,6 @@ from fp4gemm.problem import LinearOperands, MoeOperands
 from fp4gemm.sim.standins.triton_driver import SimulatedDriver
 from tests.support import exact_values, excess_error
 
-CONTEST_SHAPES = [
-    (4, 2880, 512),
-    (16, 2112, 7168),
-    (32, 4096, 512),
-    (32, 2880, 512),
-    (64, 7168, 2048),
-    (256, 3072, 1536),
-]
-
 
 def random_weight(*shape, layout="aiter"):
     """Values of about one over the square root of K, drawn as bytes because that is quick."""

@@ -8,7 +8,7 @@ import torch
 
 import fp4gemm
 from fp4gemm.backends.gfx950.kernels.specs import Tiling
-from tests.gfx950.calls import CONTEST_SHAPES
+from tests.gfx950.estimates import CONTEST_SHAPES
 
 FUSED_SHAPES = CONTEST_SHAPES[:5]
 

@@ -1,6 +1,6 @@
 """The estimates in docs/gfx950.md: `python tests/gfx950/estimates.py TABLE [CHECKOUT]`.
 
-TABLE is contest, decode, moe or asm. With CHECKOUT, that version's kernels are estimated by this one's clock.
+TABLE is contest, decode, small, moe or asm. With CHECKOUT, this clock estimates that version's kernels.
 """
 
 import csv
@@ -13,7 +13,8 @@ from pathlib import Path
 import torch
 
 HERE = Path(__file__).parents[2]
-CONTEST = [
+# Here, since this script cannot import the library until it knows from which checkout.
+CONTEST_SHAPES = [
     (4, 2880, 512),
     (16, 2112, 7168),
     (32, 4096, 512),
@@ -22,6 +23,16 @@ CONTEST = [
     (256, 3072, 1536),
 ]
 DECODE = [(1, 28672, 8192), (32, 28672, 8192), (64, 28672, 8192), (16, 8192, 28672)]
+# One shape well inside the bound up to which the rule takes `direct`, three on it, and three past it.
+SMALL = [
+    (128, 4096, 512),
+    (1024, 4096, 256),
+    (512, 4096, 512),
+    (256, 4096, 1024),
+    (512, 4096, 1024),
+    (128, 4096, 2048),
+    (512, 4096, 2048),
+]
 # Tokens, experts with the shared one, and I.
 MOE = [*((m, e, i) for e, i in ((257, 256), (33, 512)) for m in (16, 128, 512)), (512, 33, 2048)]
 ASM_SHAPES = 60
@@ -44,7 +55,7 @@ def blank_weight(*shape):
 
 
 def kernel_times(op, m, k, *operands, **options):
-    with fp4gemm.sim.gfx950(execute=False, clock=True) as run:
+    with fp4gemm.sim.gfx950(execute=False, clock=True, aiter=HERE / ".cache" / "aiter") as run:
         op(torch.empty(m, k, dtype=torch.bfloat16), *operands, **options)
     return [kernel.us for kernel in run.estimate.kernels]
 
@@ -91,9 +102,12 @@ if __name__ == "__main__":
     fp4gemm = import_library(checkout)
     if table == "asm":
         print_beside_asm()
+    elif table == "small":
+        for route in "direct", "hip_asm":
+            print_times(SMALL, linear_times, route=route)
     elif table == "decode":
         for precision in "a4w4", "a16w4":
             print_times(DECODE, linear_times, precision=precision)
         print_times([MOE[0], MOE[4], MOE[5]], moe_times, precision="a16w4")
     else:
-        print_times(*{"contest": (CONTEST, linear_times), "moe": (MOE, moe_times)}[table])
+        print_times(*{"contest": (CONTEST_SHAPES, linear_times), "moe": (MOE, moe_times)}[table])

@@ -9,7 +9,7 @@ import torch
 import fp4gemm
 from fp4gemm import Choice, LinearProblem, MoeProblem
 from tests.contract.cases import Layer, assert_accurate, exact_moe
-from tests.gfx950.calls import CONTEST_SHAPES, exact_product, launch_on_blanks, moe_operands, random_weight
+from tests.gfx950.calls import exact_product, launch_on_blanks, moe_operands, random_weight
 from tests.gfx950.counts import (
     FUSED_SHAPES,
     benchmark_routing,
@@ -19,6 +19,7 @@ from tests.gfx950.counts import (
     software_quantiser,
     token_tiles,
 )
+from tests.gfx950.estimates import CONTEST_SHAPES
 from tests.support import excess_error
 
 pytestmark = pytest.mark.sim

@@ -28,6 +28,10 @@ def by_rule(problem, target=GFX950):
     [
         ((1, 28672, 8192), "direct", "direct"),
         ((64, 4096, 1024), "direct", "direct"),
+        ((256, 4096, 1024), "direct", "direct"),
+        ((257, 4096, 1024), "hip_asm", "two_pass"),
+        ((128, 256, 1280), "hip_asm", "two_pass"),
+        ((4096, 4096, 64), "two_pass", "two_pass"),
         ((4, 2048, 16384), "split_k", "split_k"),
         ((64, 28672, 8192), "hip_asm", "two_pass"),
         ((4096, 8192, 8192), "hip_asm", "two_pass"),
@@ -38,6 +42,15 @@ def test_the_linear_rule(shape, route, without_aiter):
     problem = LinearProblem(*shape, layout="aiter")
     assert by_rule(problem).route == route
     assert by_rule(problem, GFX950.lacking("aiter", "absent")).route == without_aiter
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("shape", [(1024, 4096, 256), (256, 4096, 1024)], ids=str)
+def test_on_the_bound_of_small_shapes_direct_still_gains_more_than_the_clocks_error(shape):
+    problem = LinearProblem(*shape, layout="aiter")
+    ruled, asm = fp4gemm.estimate(problem, by_rule(problem)), fp4gemm.estimate(problem, "hip_asm")
+    assert ruled.us < (1 - asm.error.p90) * asm.us
+    assert by_rule(replace(problem, rotation=32)).route == "hip_asm"
 
 
 def test_the_moe_rule_never_takes_aiter():

@@ -42,7 +42,7 @@ def test_tritons_hooks_can_record_every_kernel(hook, monkeypatch):
     ids=str,
 )
 def test_without_a_hip_compiler_the_triton_quantiser_is_taken(error):
-    problem, x, w = LinearProblem(128, 64, 512, layout="aiter"), normal(128, 512), random_weight(64, 512)
+    problem, x, w = LinearProblem(128, 64, 1280, layout="aiter"), normal(128, 1280), random_weight(64, 1280)
     with fp4gemm.sim.gfx950() as run:
         assert decide_here(problem, named_target("gfx950")).route.name == "hip_asm"
         with mock.patch.object(torch.cuda, "_compile_kernel", side_effect=error):

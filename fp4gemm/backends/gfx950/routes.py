@@ -7,7 +7,7 @@ from fp4gemm.backends.gfx950.linear_heuristics import tile_count, triton_linear_
 from fp4gemm.backends.gfx950.moe_heuristics import triton_moe_route
 from fp4gemm.backends.gfx950.tiles import GFX950_COMPUTE_UNITS, rows_bucket
 from fp4gemm.backends.route import Backend
-from fp4gemm.format.layouts import AITER
+from fp4gemm.format.layouts import AITER, round_up
 from fp4gemm.problem import LinearProblem, MoeProblem, precision_of
 from fp4gemm.target import Target
 
@@ -27,6 +27,8 @@ def linear_rule(problem: LinearProblem, target: Target) -> tuple[str, ...]:
     if problem.k >= 4096 and 2 * tile_count(problem, min(rows, 32), 128) <= target.compute_units:
         return ("split_k",)
     # `direct` quantises x again for every tile of N, which pays only while that costs less than a launch.
+    if problem.k <= 1024 and rows * problem.n * round_up(problem.k, 256) <= 1 << 30 and not problem.rotation:
+        return ("direct",)
     much_to_quantize = rows > 64 or (rows > 32 and rows * problem.n * problem.k > 1 << 32)
     changes_x = precision_of(problem).quantizes or problem.rotation
     return ("hip_asm", "two_pass") if much_to_quantize and changes_x else ("direct",)
