@@ -10,10 +10,9 @@ import torch
 from fp4gemm.backends.route import Choice
 from fp4gemm.format.tensor import describe
 from fp4gemm.ops.compiling import FirstCall, make_first_calls
-from fp4gemm.ops.planning import decide_here
 from fp4gemm.ops.rehearsal import Call, Operands, rehearse
 from fp4gemm.problem import MoeOperands, MoeProblem, chunk_tokens
-from fp4gemm.routing.router import Decision, deciding_sizes
+from fp4gemm.routing.router import Decision, decide_installed, deciding_sizes
 from fp4gemm.routing.table.files import active_rows, overlay_path
 from fp4gemm.target import target_of
 
@@ -59,9 +58,14 @@ def distinct_decisions(largest: Call) -> Iterator[tuple[Call, Decision]]:
     problem, target, seen = largest.problem, target_of(largest.device), set[Choice]()
     if isinstance(problem, MoeProblem):
         problem = largest.with_tokens(min(problem.m, chunk_tokens(problem.top_k))).problem
-    for tokens in deciding_sizes(problem, active_rows(overlay_path())):
+    rows = [
+        row
+        for row in active_rows(overlay_path())
+        if row.matches(largest.with_tokens(row.sizes["m"][0]).problem, target.arch)
+    ]
+    for tokens in deciding_sizes(problem, rows):
         call = largest.with_tokens(tokens)
-        decision = decide_here(call.problem, target, call.route)
+        decision = decide_installed(call.problem, target, rows, call.route)
         if (choice := decision.choice) not in seen:
             seen.add(choice)
             yield call, decision

@@ -2,11 +2,17 @@
 
 import json
 import statistics
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
+from fp4gemm import Choice, LinearProblem
 from fp4gemm.backends.registry import named_target
-from fp4gemm.backends.sm90.cost_model import H100_COSTS
+from fp4gemm.backends.sm90.cost_model import H100_COSTS, estimated_us
+from fp4gemm.backends.sm90.geometry.dense import DensePipeline
+from fp4gemm.backends.sm90.linear_heuristics import complete_two_pass
+from fp4gemm.backends.sm90.shortlist import MOST_LOSS, shortlisted
 from fp4gemm.routing.router import decide
 from fp4gemm.tune import fit_sm90
 
@@ -28,6 +34,33 @@ def test_the_rule_takes_the_route_that_was_measured_faster():
 def test_the_cost_model_picks_nearly_the_best_tiling():
     regrets = fit_sm90.regrets(TIMINGS, lambda problem: H100_COSTS)
     assert statistics.geometric_mean(regrets) < 1.025
+
+
+def test_a_layer_needs_few_configs_and_no_size_loses_much_by_that():
+    target, layer = named_target("sm_90"), LinearProblem(1, 14336, 4096, layout="hopper")
+
+    def us(problem, config):
+        return estimated_us(problem, DensePipeline.of(problem, problem.k, config), target)
+
+    shared, best, losses = set(), set(), {}
+    for m in range(512, 8193, 64):
+        problem = replace(layer, m=m)
+        # With any option given, the rule looks for that size's own best.
+        picks = [complete_two_pass(given, problem, target) for given in ({}, {"fp8": True})]
+        shared.add(Choice("two_pass", picks[0]))
+        best.add(Choice("two_pass", picks[1]))
+        losses[m] = us(problem, picks[0]) / us(problem, picks[1])
+    assert len(shared) < len(best)
+    assert statistics.geometric_mean(losses.values()) < 1.02 and max(losses.values()) <= MOST_LOSS
+    assert {losses[1 << power] for power in range(9, 14)} == {1}
+
+
+def test_the_shortlist_adds_only_what_some_size_needs():
+    us = np.array([[1, 1.05, 2, np.inf], [2, 1, 1, 2], [2, 2, 1.05, 1.05], [2, 2, 2, 1]])
+    work = np.ones_like(us)
+    assert shortlisted(us, work, 0) == [0, 0, 2, 2]
+    work[2, 3] = 1.25
+    assert shortlisted(us, work, 0) == [0, 1, 1, 3]
 
 
 def test_the_fit_finds_a_constant_that_has_changed():

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from fp4gemm.backends.route import Config
 from fp4gemm.backends.sm90.cost_model import estimated_us
 from fp4gemm.backends.sm90.geometry.dense import (
@@ -14,6 +16,7 @@ from fp4gemm.backends.sm90.geometry.dense import (
 )
 from fp4gemm.backends.sm90.geometry.pipeline import Pipeline
 from fp4gemm.backends.sm90.layout import STEP
+from fp4gemm.backends.sm90.shortlist import shortlisted
 from fp4gemm.backends.sm90.tilings import split_k_tilings, two_pass_tilings
 from fp4gemm.format.layouts import ceil_div, round_up
 from fp4gemm.problem import LinearProblem
@@ -28,6 +31,8 @@ Role = type[DensePipeline]
 _MEMORY_PACE = 1500
 # Weights in flight beyond this much for each SM only lengthen the memory's queues.
 _USEFUL_WEIGHT_BYTES = 72 * 1024
+# Up to here, starting and reading the weights hide most of what padded products cost.
+_FREE_PADDING_TOKENS = 512
 _WHOLE_TILE = {"block_m": 64, "block_n": 64, "splits": 1, "groups_k": 1, "resident": 1}
 
 
@@ -35,16 +40,20 @@ def linear_rule(problem: LinearProblem, target: Target) -> Sequence[str]:
     if problem.m <= 32 and problem.k <= 1024 and problem.n <= 8192:
         return ("direct",)
     fused, two_launches = (
-        _fastest(_bucketed(problem), target, role, ())[0] for role in (FusedPipeline, DensePipeline)
+        _pick(_bucketed(problem), target, role, ())[0] for role in (FusedPipeline, DensePipeline)
     )
     return (*(("split_k",) if fused < two_launches else ()), "two_pass", "direct")
 
 
 def _bucketed(problem: LinearProblem) -> LinearProblem:
     """M rounded up by less than a tile's widths can tell apart, so that a new M seldom needs a new search."""
-    power = 1 << (problem.m - 1).bit_length()
-    step = power if power <= 32 else max(power // 128, 16)
-    return replace(problem, m=round_up(problem.m, step))
+    return replace(problem, m=round_up(problem.m, -_octave(problem.m).step))
+
+
+def _octave(m: int) -> range:
+    """The sizes that the rule tells apart, from the power of two that holds m down to the one before."""
+    power = 1 << (m - 1).bit_length()
+    return range(power, power // 2, -power if power <= 32 else -max(power // 128, 16))
 
 
 def smallest_holding(count: float, sizes: Sequence[int]) -> int:
@@ -72,28 +81,74 @@ def complete_direct(given: Config, problem: LinearProblem, target: Target) -> Co
 
 
 def complete_split_k(given: Config, problem: LinearProblem, target: Target) -> Config:
-    return _fastest(_bucketed(problem), target, FusedPipeline, tuple(given.items()))[1]
+    return _pick(_bucketed(problem), target, FusedPipeline, tuple(given.items()))[1]
 
 
 def complete_two_pass(given: Config, problem: LinearProblem, target: Target) -> Config:
-    return _fastest(_bucketed(problem), target, DensePipeline, tuple(given.items()))[1]
+    return _pick(_bucketed(problem), target, DensePipeline, tuple(given.items()))[1]
 
 
 @functools.lru_cache(4096)
-def _fastest(problem: LinearProblem, target: Target, role: Role, given: Options) -> tuple[float, Config]:
-    """The config with these given options whose estimated time is least, and that time."""
+def _pick(problem: LinearProblem, target: Target, role: Role, given: Options) -> tuple[float, Config]:
+    """A config with these given options whose estimated time is least, or nearly so, and that time."""
+    # A power of two is the commonest size, and always has its best.
+    if given or problem.m == (power := _octave(problem.m)[0]):
+        tiling = _fastest(problem, target, role, given)
+    else:
+        tiling = _octave_tilings(replace(problem, m=power), target, role)[problem.m]  # type: ignore[arg-type]
+    config, pipeline, penalty = _with_loop(tiling, _without_sizes(problem), role)  # type: ignore[arg-type]
+    options = {**config, **_load_options(problem, config["block_m"], role), **dict(given)}
+    return estimated_us(problem, pipeline, target) * penalty, options
 
-    layer = replace(problem, m=1)
 
-    def cost(tiling: Options) -> tuple[float, Config]:
-        config, pipeline, penalty = _with_loop(tiling, layer, role)  # type: ignore[arg-type]
-        return estimated_us(problem, pipeline, target) * penalty, config
+def _fastest(problem: LinearProblem, target: Target, role: Role, given: Options) -> Options:
+    layer = _without_sizes(problem)
 
-    tilings = (
-        tuple({**_WHOLE_TILE, **tiling, **dict(given)}.items()) for tiling in _tilings(problem, target, role)
+    def cost(tiling: Options) -> float:
+        _, pipeline, penalty = _with_loop(tiling, layer, role)  # type: ignore[arg-type]
+        return estimated_us(problem, pipeline, target) * penalty
+
+    return min((_as_options(tiling, given) for tiling in _tilings(problem, target, role)), key=cost)
+
+
+@functools.lru_cache(1024)
+def _octave_tilings(largest: LinearProblem, target: Target, role: Role) -> dict[int, Options]:
+    """The tiling of each size in the octave that ends at this problem's M. They share as few as will do."""
+    layer, problems = _without_sizes(largest), [replace(largest, m=m) for m in _octave(largest.m)]
+    kept = _fastest(largest, target, role, ())
+    eighths = problems[:: ceil_div(len(problems), 8)]
+    suggested = (_as_options(tiling) for each in eighths for tiling in _tilings(each, target, role))
+    loops = {tiling: _with_loop(tiling, layer, role) for tiling in dict.fromkeys(suggested)}  # type: ignore[arg-type]
+    tilings = [tiling for tiling, (_, _, penalty) in loops.items() if penalty < math.inf]
+    if kept not in tilings:  # Nothing fits.
+        return {each.m: kept for each in problems}
+    costs = np.array(
+        [[_us_and_work(each, *loops[tiling][1:], target) for each in problems] for tiling in tilings]
     )
-    us, config = min(map(cost, tilings), key=lambda pair: pair[0])
-    return us, {**config, **_load_options(problem, config["block_m"], role), **dict(given)}
+    picks = shortlisted(costs[..., 0], costs[..., 1], tilings.index(kept))
+    return {each.m: tilings[pick] for each, pick in zip(problems, picks, strict=True)}
+
+
+def _us_and_work(
+    problem: LinearProblem, pipeline: DensePipeline, penalty: float, target: Target
+) -> tuple[float, float]:
+    """The estimated time, and the products that its waves of blocks have room for, over those needed."""
+    blocks = ceil_div(problem.m, pipeline.block_m) * ceil_div(problem.n, pipeline.block_n) * pipeline.splits
+    # The model is fitted to two_pass with K split only where that takes one wave.
+    if blocks > target.compute_units and pipeline.is_split and not isinstance(pipeline, FusedPipeline):
+        return math.inf, math.inf
+    room = round_up(blocks, target.compute_units) * pipeline.block_m * pipeline.block_n / pipeline.splits
+    fewest_tokens = problem.m + _octave(problem.m).step + 1
+    work = room / (fewest_tokens * problem.n) if problem.m > _FREE_PADDING_TOKENS else 1
+    return estimated_us(problem, pipeline, target) * penalty, work
+
+
+def _without_sizes(problem: LinearProblem) -> LinearProblem:
+    return replace(problem, m=1, n=1)
+
+
+def _as_options(tiling: Config, given: Options = ()) -> Options:
+    return tuple({**_WHOLE_TILE, **tiling, **dict(given)}.items())
 
 
 def _tilings(problem: LinearProblem, target: Target, role: Role) -> Iterator[Config]:
@@ -125,7 +180,7 @@ def _load_options(problem: LinearProblem, block_m: int, role: Role) -> Config:
 
 @functools.lru_cache(16384)
 def _with_loop(options: Options, problem: LinearProblem, role: Role) -> tuple[Config, DensePipeline, float]:
-    """A tiling with its K loop and ring, none of which depends on M, and a factor for how badly it fits."""
+    """A tiling with its K loop and ring, none of which depends on M or N, and a penalty for a bad fit."""
     tiling = dict(options)
     rest = {"ahead": False, "fp8": True} | ({"batch": 1} if role is DensePipeline else {})
 
