@@ -23,8 +23,9 @@ from fp4gemm.format.rounding import BLOCK
 from fp4gemm.sim import COMPUTE_UNITS, Run, gfx950
 from fp4gemm.sim.standins.flydsl_launcher import compile_only, launch_flydsl
 
-_TRITON_COMMIT = "f3be04a12a0cfd6b5e2c7a94edc774f1bc24460d"
-_FLYDSL_COMMIT = "e4048607a535ace3a2b51ded31b1c8c2d45c0879"
+# The tree of f3be04a1, which aiter's main branch no longer holds under that name.
+_TRITON_COMMIT = "16e9b5a07935a7f1716e5fac39a94a988af586be"
+TIMED_COMMIT = "e4048607a535ace3a2b51ded31b1c8c2d45c0879"  # of the ASM and MoE timings
 _PACKAGES = ("", ".ops", ".ops.triton", ".ops.flydsl", ".ops.flydsl.kernels", ".utility")
 _REPLACED: dict[str, dict[str, Any]] = {
     "aiter.jit.utils.torch_guard": {"torch_compile_guard": lambda **_: lambda function: function},
@@ -46,14 +47,21 @@ _NOT_PASSED = ("stage", "MPerBlock")  # of what aiter reads from a kernel's name
 
 
 @contextmanager
-def _aiter_at(clone: Path, commit: str, module: str) -> Iterator[tuple[Any, Run]]:
-    folder = "/".join(module.split(".")[:3])
+def extracted(clone: Path, commit: str, folder: str) -> Iterator[Path]:
+    """A temporary root that holds one of aiter's folders as it was at a commit."""
     archive = subprocess.run(["git", "-C", clone, "archive", commit, folder], capture_output=True)
     if archive.returncode:
         raise ValueError(f"{clone} is not a clone of ROCm/aiter with {commit[:8]}: {archive.stderr.decode()}")
-    with tempfile.TemporaryDirectory() as root, gfx950(execute=False, clock=True, aiter=False) as run:
+    with tempfile.TemporaryDirectory() as root:
         with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
             files.extractall(root, filter="data")
+        yield Path(root)
+
+
+@contextmanager
+def _aiter_at(clone: Path, commit: str, module: str) -> Iterator[tuple[Any, Run]]:
+    folder = "/".join(module.split(".")[:3])
+    with extracted(clone, commit, folder) as root, gfx950(execute=False, clock=True, aiter=False) as run:
         packages = {
             f"aiter{name}": {"__path__": [f"{root}/aiter{name.replace('.', '/')}"]} for name in _PACKAGES
         }
@@ -76,7 +84,7 @@ def triton_timings(clone: Path, rows: list[dict[str, str]]) -> Iterator[Timing]:
 
 def moe_timings(clone: Path, rows: list[dict[str, str]]) -> Iterator[Timing]:
     """Two for each row: gate/up, and down with its sum where that is a launch of its own."""
-    with compile_only(), _aiter_at(clone, _FLYDSL_COMMIT, "aiter.ops.flydsl.moe_kernels") as (kernels, run):
+    with compile_only(), _aiter_at(clone, TIMED_COMMIT, "aiter.ops.flydsl.moe_kernels") as (kernels, run):
         tensors: list[torch.Tensor] = []
         pointer_to = kernels.ptr_arg
 

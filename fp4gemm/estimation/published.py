@@ -16,6 +16,8 @@ from fp4gemm.sim.clock.records import Trace
 from fp4gemm.sim.standins.aiter_launcher import gemm_a4w4_asm
 
 TIMINGS = Path(__file__).with_name("timings")
+FOLDS = 3
+SEALED_FOLD = 0  # its rows play no part in choosing the clock's structure, or the tile rule
 _COPIES = 101  # of the operands, which aiter's harness takes in turn
 _INFINITY_CACHE_BYTES = 256 << 20
 
@@ -29,6 +31,12 @@ class Timing(NamedTuple):
 
 def read_timings(name: str) -> list[dict[str, str]]:
     return list(csv.DictReader((TIMINGS / name).read_text(encoding="utf-8").splitlines()))
+
+
+def family_folds() -> dict[tuple[int, ...], int]:
+    """The ASM timings' (N, K) families are dealt out in order, so a sample of rows keeps its folds."""
+    families = sorted({(int(row["n"]), int(row["k"])) for row in read_timings("asm_gemm.csv")})
+    return {family: place % FOLDS for place, family in enumerate(families)}
 
 
 def blank_bytes(*shape: int) -> torch.Tensor:

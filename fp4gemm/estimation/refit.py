@@ -20,13 +20,12 @@ from rich.progress import track
 
 from fp4gemm.estimation.aiter_source import moe_timings, triton_timings
 from fp4gemm.estimation.fit import Fit
-from fp4gemm.estimation.published import Timing, asm_timings, read_timings
-from fp4gemm.estimation.scores import Score, plot_scores, tile_rule_hits
+from fp4gemm.estimation.published import FOLDS, SEALED_FOLD, Timing, asm_timings, family_folds, read_timings
+from fp4gemm.estimation.scores import Score, plot_scores
 from fp4gemm.files import write_atomically
 from fp4gemm.sim.clock.chip import FITTED_FILE, Chip
 from fp4gemm.sim.clock.estimate import estimate_launch
 
-FOLDS = 3
 _DISTINCT = 1.1  # two times are in an order only if they differ by this factor
 
 
@@ -44,31 +43,27 @@ def refit(
     """Fit the clock to aiter's ASM timings, and print its errors on timings that the fit never saw."""
     if write and (aiter is None or every > 1):
         raise typer.BadParameter("--write records the errors too, so it needs --aiter and every timing")
+    if aiter:  # first, so that a wrong clone or a missing FlyDSL is found before the long fit
+        triton = _traced("triton_gemm", partial(triton_timings, aiter), traces)
+        moe = _traced("moe_stages", partial(moe_timings, aiter), traces)
     asm = _traced("asm_gemm", asm_timings, traces, every)
     fit = Fit([timing.traces[0] for timing in asm], [timing.us for timing in asm])
     chip = Chip(*(float(f"{constant:.4g}") for constant in fit.to_all()))
     for name, ns in chip._asdict().items():
         print(f"{name:18}{ns:10.4g}" + f"  ({1 / ns:.0f} GB/s)" * name.endswith("_byte"))
 
-    families, tiles = family_folds(asm), _folds([timing.kernel for timing in asm], by_count=True)
+    families, tiles = folds_by_family(asm), _folds_by_tile(asm)
     by_family = held_out("ASM, held-out (N, K)", asm, fit, families)
     scores = [by_family, held_out("ASM, held-out tiles", asm, fit, tiles)]
-    sealed = by_family.only(families == 0, "  of which sealed families")
+    sealed = by_family.only(families == SEALED_FOLD, "  of which sealed families")
     short = by_family.only(np.array([timing.sizes[2] <= 5120 for timing in asm]), "  of which K up to 5120")
     lines = [str(score) for score in (by_family, sealed, short, scores[1])]
     if aiter:
-        triton = _traced("triton_gemm", partial(triton_timings, aiter), traces)
-        moe = _traced("moe_stages", partial(moe_timings, aiter), traces)
         overhead, with_overhead = fit_overhead(Score.of("Triton", triton, _estimates(triton, chip)))
         scores += [with_overhead, Score.of("MoE stages", moe, _estimates(moe, chip))]
         in_order, pairs = pairs_in_order(triton, with_overhead)
         lines += [f"{with_overhead}  overhead {overhead:.2f} us; {in_order} of {pairs} pairs in order"]
         lines += [str(scores[-1])]
-    for label, rows in ("all", asm), ("sealed", list(itertools.compress(asm, families == 0))):
-        hits = tile_rule_hits(rows)
-        lines.append(
-            f"hip_asm's rule names aiter's tile for {sum(hits)} of {len(hits)} shapes in {label} families"
-        )
     print("\n".join(lines))
 
     if plot:
@@ -79,15 +74,15 @@ def refit(
         write_atomically(FITTED_FILE, json.dumps(fitted, indent=2).encode() + b"\n")
 
 
-def family_folds(timings: Sequence[Timing]) -> np.ndarray:
-    """Fold 0 is sealed: its rows play no part in choosing the clock's structure, or the tile rule."""
-    return _folds([timing.sizes[1:] for timing in timings], by_count=False)
+def folds_by_family(timings: Sequence[Timing]) -> np.ndarray:
+    folds = family_folds()
+    return np.array([folds[timing.sizes[1:]] for timing in timings])
 
 
-def _folds(groups: list, by_count: bool) -> np.ndarray:
-    """The groups are dealt out in turn: the commonest first, or else in order."""
-    order = [group for group, _ in Counter(groups).most_common()] if by_count else sorted(set(groups))
-    return np.array([order.index(group) % FOLDS for group in groups])
+def _folds_by_tile(timings: Sequence[Timing]) -> np.ndarray:
+    """The tiles are dealt out in turn, the commonest first."""
+    order = [tile for tile, _ in Counter(timing.kernel for timing in timings).most_common()]
+    return np.array([order.index(timing.kernel) % FOLDS for timing in timings])
 
 
 def held_out(label: str, timings: Sequence[Timing], fit: Fit, folds: np.ndarray) -> Score:

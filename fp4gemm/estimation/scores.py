@@ -6,13 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fp4gemm.backends.gfx950.aiter.asm_gemm import HIP_ASM
-from fp4gemm.backends.gfx950.routes import GFX950
-from fp4gemm.backends.registry import named_target
-from fp4gemm.estimation.calls import ARCH
 from fp4gemm.estimation.published import Timing
-from fp4gemm.problem import LinearProblem
-from fp4gemm.routing.router import decide
 from fp4gemm.sim.clock.chip import ClockError
 
 
@@ -36,17 +30,6 @@ class Score(NamedTuple):
         (median, p90), bias = self.error, np.median(self.estimated / self.measured - 1)
         figures = f"median {median:5.1%}  p90 {p90:5.1%}  bias {bias:+5.1%}"
         return f"{self.label:28}{len(self.measured):5} times  {figures}"
-
-
-def tile_rule_hits(timings: Sequence[Timing]) -> list[bool]:
-    """For each shape that gfx950's rule gives to `hip_asm`: whether its tile is the one aiter chose."""
-    hits = []
-    for timing in timings:
-        m, n, k = timing.sizes
-        decision = decide(LinearProblem(m, n, k, layout=GFX950.layout.name), named_target(ARCH), ())
-        if decision.route is HIP_ASM:
-            hits.append(decision.config["tile"] == timing.kernel)
-    return hits
 
 
 def plot_scores(scores: Sequence[Score], path: Path) -> None:

@@ -14,7 +14,7 @@ from fp4gemm.estimation import refit
 from fp4gemm.estimation.calls import dry_run
 from fp4gemm.estimation.fit import Fit
 from fp4gemm.estimation.published import Timing, asm_timings, read_timings
-from fp4gemm.estimation.scores import Score, tile_rule_hits
+from fp4gemm.estimation.scores import Score
 from fp4gemm.sim.clock.chip import MI355X, Chip
 from fp4gemm.sim.clock.estimate import estimate_launch
 from fp4gemm.sim.toolchain import find_tool
@@ -126,11 +126,12 @@ def test_the_fit_follows_its_own_rows_and_no_others(timings):
 
 
 def test_a_family_is_never_split_between_folds(timings):
-    folds = refit.family_folds(timings)
+    folds = refit.folds_by_family(timings)
     assert len({(timing.sizes[1:], fold) for timing, fold in zip(timings, folds, strict=True)}) == len(
         {timing.sizes[1:] for timing in timings}
     )
     assert set(folds) == {0, 1, 2}
+    assert list(refit.folds_by_family(timings[1::4])) == list(folds[1::4])
 
 
 def test_refit_prints_held_out_errors_and_draws_them(timings, monkeypatch, tmp_path, capsys):
@@ -144,11 +145,3 @@ def test_refit_prints_held_out_errors_and_draws_them(timings, monkeypatch, tmp_p
 def test_pairs_are_judged_only_within_a_shape_and_past_the_noise():
     timings = [Timing((m,), "", us, []) for m, us in ((1, 10), (1, 10.5), (1, 20), (2, 40))]
     assert refit.pairs_in_order(timings, Score.of("", timings, [10, 30, 20, 1])) == (1, 2)
-
-
-def test_the_tile_rule_names_aiters_tile_for_four_shapes_in_five():
-    rows = read_timings("asm_gemm.csv")
-    hits = tile_rule_hits(
-        [Timing(tuple(int(row[name]) for name in "mnk"), row["tile"], 0, []) for row in rows]
-    )
-    assert len(hits) > 500 and np.mean(hits) > 0.81

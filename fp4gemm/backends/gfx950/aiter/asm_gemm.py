@@ -1,5 +1,7 @@
 """`hip_asm`: the HIP quantiser, then one of the tiles of aiter's ASM GEMM."""
 
+from typing import NamedTuple
+
 from fp4gemm.backends.gfx950.aiter.limits import AITER_PACKAGE, AITER_SUPPORTS, HIP_COMPILER, aiter_size_fault
 from fp4gemm.backends.gfx950.builders import build_hip_asm
 from fp4gemm.backends.route import Config, Route
@@ -14,6 +16,14 @@ _ASM_WIDEST = {32: 1024, 64: 1024, 96: 640, 128: 512, 160: 384, 192: 256, 224: 2
 ASM_TILES = {f"{m}x{n}": (m, n) for m, widest in _ASM_WIDEST.items() for n in range(128, widest + 1, 128)}
 # These do not bound their stores by N: the spare columns of a partial tile would overwrite the next row.
 ASM_WHOLE_TILES = ("128x512", "192x256", "224x256", "256x256")
+
+
+class AsmCosts(NamedTuple):
+    x_row: float  # beside a weight row: x passes through LDS
+    tile_224x256: float  # aiter's kernel for it is slow for its size
+
+
+ASM_COSTS = AsmCosts(x_row=1.25, tile_224x256=1.1)  # fitted by fp4gemm.estimation.tile_rule
 
 
 def _hip_asm_limits(problem: LinearProblem, target: Target) -> str | None:
@@ -31,14 +41,13 @@ def _hip_asm_rejects(config: Config, problem: LinearProblem, target: Target) -> 
     return None
 
 
-def _ranked_asm_tiles(problem: LinearProblem, target: Target) -> list[Config]:
+def ranked_asm_tiles(problem: LinearProblem, target: Target, costs: AsmCosts = ASM_COSTS) -> list[Config]:
     """Best first, by the rows of x and w that the busiest compute unit loads. See docs/aiter.md."""
 
     def rows_loaded(config: Config) -> float:
         height, width = ASM_TILES[config["tile"]]
         groups = ceil_div(problem.m, height) * ceil_div(problem.n, width)
-        # x passes through LDS, so its rows cost more. aiter's 224x256 is slow for its size.
-        cost = (1.25 * height + width) * (1.1 if config["tile"] == "224x256" else 1)
+        cost = (costs.x_row * height + width) * (costs.tile_224x256 if config["tile"] == "224x256" else 1)
         return ceil_div(groups, target.compute_units) * cost
 
     configs: list[Config] = [{"tile": tile} for tile in ASM_TILES]
@@ -54,7 +63,7 @@ HIP_ASM = Route(
     needs=(AITER_PACKAGE, HIP_COMPILER),
     limits=_hip_asm_limits,
     options={"tile": tuple(ASM_TILES)},
-    complete=lambda given, problem, target: given or _ranked_asm_tiles(problem, target)[0],
+    complete=lambda given, problem, target: given or ranked_asm_tiles(problem, target)[0],
     rejects=_hip_asm_rejects,
-    candidates=lambda problem, target: _ranked_asm_tiles(problem, target)[:8],
+    candidates=lambda problem, target: ranked_asm_tiles(problem, target)[:8],
 )
