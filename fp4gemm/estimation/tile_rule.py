@@ -7,6 +7,7 @@ import csv
 import itertools
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,7 @@ import typer
 from fp4gemm.backends.gfx950.aiter.asm_gemm import ASM_COSTS, HIP_ASM, AsmCosts, ranked_asm_tiles
 from fp4gemm.backends.gfx950.routes import GFX950
 from fp4gemm.backends.registry import named_target
+from fp4gemm.backends.route import rule_size
 from fp4gemm.estimation.aiter_source import TIMED_COMMIT, extracted
 from fp4gemm.estimation.calls import ARCH
 from fp4gemm.estimation.published import SEALED_FOLD, family_folds, read_timings
@@ -63,7 +65,10 @@ def published_winners() -> tuple[Winners, Winners]:
 
 def count_hits(winners: Winners, best: int = 1, costs: AsmCosts = ASM_COSTS) -> int:
     """The shapes whose tuned tile is among the rule's best few."""
-    return sum({"tile": tile} in ranked_asm_tiles(p, _TARGET, costs)[:best] for p, tile in winners.items())
+    return sum(
+        {"tile": tile} in ranked_asm_tiles(replace(problem, m=rule_size(problem.m)), _TARGET, costs)[:best]
+        for problem, tile in winners.items()
+    )
 
 
 def hits_by_costs(winners: Winners) -> dict[AsmCosts, int]:

@@ -7,7 +7,9 @@ import pytest
 from fp4gemm import LinearProblem
 from fp4gemm.backends.gfx950.aiter.asm_gemm import ASM_COSTS
 from fp4gemm.backends.gfx950.aiter.bridge import asm_kernel_name
+from fp4gemm.backends.registry import named_target
 from fp4gemm.estimation import tile_rule
+from fp4gemm.routing.router import decide
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +27,11 @@ def test_the_rule_names_aiters_tile_for_four_shapes_in_five(winners):
     assert not {(p.n, p.k) for p in development} & {(p.n, p.k) for p in sealed}
     both = {**development, **sealed}
     assert len(both) > 500 and tile_rule.count_hits(both) > 0.81 * len(both)
+
+
+def test_the_tile_that_is_scored_is_the_one_that_the_router_takes(winners):
+    routed = {problem: decide(problem, named_target("gfx950"), ()).config["tile"] for problem in winners[0]}
+    assert tile_rule.count_hits(routed) == len(routed)
 
 
 def test_twins_share_m_and_n_and_have_a_near_k():

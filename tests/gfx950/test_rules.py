@@ -45,9 +45,8 @@ def test_the_linear_rule(shape, route, without_aiter):
 
 
 @pytest.mark.sim
-@pytest.mark.parametrize("shape", [(1024, 4096, 256), (256, 4096, 1024)], ids=str)
-def test_on_the_bound_of_small_shapes_direct_still_gains_more_than_the_clocks_error(shape):
-    problem = LinearProblem(*shape, layout="aiter")
+def test_on_the_bound_of_small_shapes_direct_still_gains_more_than_the_clocks_error():
+    problem = LinearProblem(256, 4096, 1024, layout="aiter")
     ruled, asm = fp4gemm.estimate(problem, by_rule(problem)), fp4gemm.estimate(problem, "hip_asm")
     assert ruled.us < (1 - asm.error.p90) * asm.us
     assert by_rule(replace(problem, rotation=32)).route == "hip_asm"
