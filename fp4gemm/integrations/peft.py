@@ -1,19 +1,55 @@
 """PEFT's LoRA on an `MXFP4Linear`. Its own layer does everything but merge, which must quantise again."""
 
+import copy
 import warnings
 from typing import Any
 
 import torch
 from peft.tuners import lora
-from peft.tuners.tuners_utils import check_adapters_to_merge
+from peft.tuners.tuners_utils import check_adapters_to_merge, check_target_module_exists
 
 from fp4gemm.format.tensor import MXFP4Tensor, quantize
+from fp4gemm.nn.modules import MXFP4Experts, MXFP4Linear
+
+# What float models call their experts' weights, fused or one to a module.
+_PROJECTIONS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 
 
-def adapt(wrapper: torch.nn.Module) -> None:
-    """Called when a module of PEFT's takes an `MXFP4Linear` as its child."""
-    if type(wrapper) is lora.Linear:
+def adapt(wrapper: torch.nn.Module, child: torch.nn.Module) -> None:
+    """Called when a module of PEFT's takes a child."""
+    if type(wrapper) is lora.Linear and isinstance(child, MXFP4Linear):
         wrapper.__class__ = MXFP4LoraLinear
+    elif type(wrapper) is lora.LoraModel and _experts_in(child):
+        wrapper.__class__ = MXFP4LoraModel
+
+
+def _experts_in(model: torch.nn.Module) -> list[str]:
+    return [name for name, module in model.named_modules() if isinstance(module, MXFP4Experts)]
+
+
+class MXFP4LoraModel(lora.LoraModel):
+    """PEFT finds no parameter in MXFP4 experts, and would pass over them in silence."""
+
+    def inject_adapter(self, model: torch.nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+        config = self.peft_config[adapter_name]
+        if missed := [name for name in _experts_in(model) if _targets_experts(config, name)]:
+            warnings.warn(
+                f"the adapter {adapter_name!r} targets routed experts, such as {missed[0]}, and "
+                "MXFP4 experts take no adapter: it will change nothing in them. To adapt them, leave them in "
+                "floats with fp4gemm's exclude=",
+                stacklevel=1,
+            )
+        super().inject_adapter(model, adapter_name, *args, **kwargs)
+
+
+def _targets_experts(config: Any, experts: str) -> bool:
+    keys = [f"{owner}.{name}" for owner in (experts, f"{experts}.0") for name in _PROJECTIONS]
+    if any(f".{key}".endswith(f".{target}") for key in keys for target in config.target_parameters or ()):
+        return True
+    if config.target_modules == "all-linear":
+        config = copy.copy(config)
+        config.target_modules = set(_PROJECTIONS)
+    return bool(config.target_modules) and any(check_target_module_exists(config, key) for key in keys)
 
 
 class MXFP4LoraLinear(lora.Linear):

@@ -135,6 +135,11 @@ class MXFP4Experts(PackedModule):
         self._adopt_bias("gate_up_bias", gate_up_bias, gate_up)
         self._adopt_bias("down_bias", down_bias, down)
         self.register_buffer("expert_map", None, persistent=False)
+        _watch_for_adapters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _watch_for_adapters()
 
     @property
     def gate_up(self) -> MXFP4Tensor:
@@ -198,8 +203,13 @@ def _autocast_dtype(x: Tensor) -> torch.dtype | None:
 def _watch_for_adapters() -> None:
     """PEFT has no registry for another library's layers, so torch tells us when it wraps one of ours."""
 
-    def on_new_child(parent: torch.nn.Module, name: str, child: torch.nn.Module) -> None:
-        if isinstance(child, MXFP4Linear) and type(parent).__module__.startswith("peft."):
-            importlib.import_module("fp4gemm.integrations.peft").adapt(parent)
+    def on_new_child(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+        by_peft = type(parent).__module__.startswith("peft.")
+        if (
+            by_peft
+            and child is not None
+            and any(isinstance(module, PackedModule) for module in child.modules())
+        ):
+            importlib.import_module("fp4gemm.integrations.peft").adapt(parent, child)
 
     torch.nn.modules.module.register_module_module_registration_hook(on_new_child)

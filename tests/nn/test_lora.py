@@ -94,6 +94,28 @@ def test_the_usual_targets_take_a_moe_models_linear_layers(family, targets):
     assert model.base_model.model.model.layers[1].self_attn.o_proj.lora_A["default"].weight.grad.any()
 
 
+@pytest.mark.parametrize(
+    ("targets", "exclude", "told"),
+    [
+        ({"target_modules": "all-linear"}, "lm_head", True),
+        ({"target_modules": ["o_proj", "down_proj"]}, "lm_head", True),
+        ({"target_modules": r".*(o_proj|experts\.\d+\.down_proj)"}, "lm_head", True),
+        ({"target_modules": ["o_proj"], "target_parameters": ["mlp.experts.down_proj"]}, "lm_head", True),
+        ({"target_modules": ["o_proj", "shared_experts.down_proj"]}, "lm_head", False),
+        ({"target_modules": ["o_proj", "down_proj"]}, ["lm_head", "experts"], False),
+    ],
+)
+def test_whoever_targets_mxfp4_experts_is_told(targets, exclude, told, recwarn):
+    with_lora(convert(tiny("deepseek_v3"), exclude=exclude), r=4, **targets)
+    assert sum("MXFP4 experts take no adapter" in str(each.message) for each in recwarn) == told
+
+
+def test_a_second_adapter_that_targets_experts_is_told_too():
+    model = with_lora(convert(tiny("qwen3_moe"), exclude="lm_head"), target_modules=["o_proj"])
+    with pytest.warns(UserWarning, match=r"'second' targets routed experts, such as model\.layers\.0\.mlp"):
+        model.add_adapter("second", peft.LoraConfig(target_modules=["o_proj", "down_proj"]))
+
+
 @pytest.mark.parametrize("safe_merge", [False, True])
 @pytest.mark.parametrize("rotation", [None, 32])
 def test_merging_requantises_says_so_and_can_be_undone(rotation, safe_merge, layout):
