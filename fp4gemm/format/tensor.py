@@ -16,6 +16,18 @@ def prepared_layout(arch: str) -> str:
     return PREPARED_LAYOUTS.get(arch, "plain")
 
 
+@dataclass(frozen=True)
+class WeightSpec:
+    """All of an `MXFP4Tensor` but its two buffers. It holds for one release, so it is not for saving."""
+
+    shape: torch.Size
+    layout: str
+    prepared: bool
+    rotation: int | None
+    data_shape: torch.Size
+    scales_shape: torch.Size
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class MXFP4Tensor:
     """A [..., N, K] weight in MXFP4. Make one with `quantize`, `from_packed` or `from_aiter`.
@@ -62,6 +74,26 @@ class MXFP4Tensor:
                 f"{list(data.shape)} are padded to {columns} columns and at least {rows} rows"
             )
         return cls(data, scales.flatten(0, -2), shape, "aiter", rotation=rotation)
+
+    @classmethod
+    def from_buffers(cls, data: torch.Tensor, scales: torch.Tensor, spec: WeightSpec) -> "MXFP4Tensor":
+        """Wraps a weight's `data` and `scales` again, given its `spec`. It traces, and never copies."""
+        if not isinstance(spec, WeightSpec):
+            raise TypeError(f"spec is {describe(spec)}; it must be an MXFP4Tensor's spec")
+        for name, part, shape in ("data", data, spec.data_shape), ("scales", scales, spec.scales_shape):
+            if not isinstance(part, torch.Tensor) or part.dtype != torch.uint8 or part.shape != shape:
+                raise ValueError(
+                    f"{name} is {describe(part)}; this spec needs a torch.uint8 tensor of shape {list(shape)}"
+                )
+            if not torch.compiler.is_compiling() and not _is_dense_aligned(part):
+                raise ValueError(f"{name} must be contiguous, and start on a multiple of 16 bytes")
+        _check_together(data, scales)
+        return cls(data, scales, spec.shape, spec.layout, spec.prepared, spec.rotation)
+
+    @property
+    def spec(self) -> WeightSpec:
+        stored = self.data.shape, self.scales.shape
+        return WeightSpec(self.shape, self.layout, self.prepared, self.rotation, *stored)
 
     @property
     def device(self) -> torch.device:
@@ -135,6 +167,19 @@ class MXFP4Tensor:
     def clone(self) -> "MXFP4Tensor":
         return replace(self, data=self.data.clone(), scales=self.scales.clone())
 
+    def copy_(self, source: "MXFP4Tensor") -> "MXFP4Tensor":
+        """Takes the values of a weight in any layout. The buffers stay where captured graphs read them."""
+        if not isinstance(source, MXFP4Tensor):
+            raise TypeError(f"source is {describe(source)}; it must be an MXFP4Tensor")
+        if (source.shape, source.rotation) != (self.shape, self.rotation):
+            raise ValueError(f"source is {source!r}; it must have the shape and rotation of {self!r}")
+        source = replace(source, prepared=False).to(self.device).with_layout(self.layout)
+        self.data.copy_(source.data)
+        # Scales from aiter may have more rows of padding than ours, or fewer.
+        rows = min(len(self.scales), len(source.scales))
+        self.scales[:rows] = source.scales[:rows]
+        return self
+
     def __deepcopy__(self, memo: dict[int, object]) -> "MXFP4Tensor":
         return self.clone()
 
@@ -178,9 +223,16 @@ def check_rounding(rounding: object) -> None:
 
 def dense_aligned(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor itself if kernels can read it with 16-byte loads, or else one copy."""
-    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor if _is_dense_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _is_dense_aligned(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+
+
+def _check_together(data: torch.Tensor, scales: torch.Tensor) -> None:
+    if data.device != scales.device:
+        raise ValueError(f"data is on {data.device} and scales on {scales.device}; they must be together")
 
 
 def _check_weight_shape(name: str, shape: torch.Size) -> None:
@@ -202,8 +254,7 @@ def _checked_bytes(data: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tens
     for name, part, dtype in ("data", data, torch.float4_e2m1fn_x2), ("scales", scales, torch.float8_e8m0fnu):
         if not isinstance(part, torch.Tensor) or part.dtype not in (torch.uint8, dtype):
             raise TypeError(f"{name} is {describe(part)}; it must be a torch.uint8 or {dtype} tensor")
-    if data.device != scales.device:
-        raise ValueError(f"data is on {data.device} and scales on {scales.device}; they must be together")
+    _check_together(data, scales)
     shape = torch.Size([*data.shape[:-1], *(2 * size for size in data.shape[-1:])])
     _check_weight_shape("data, unpacked,", shape)
     return dense_aligned(data.view(torch.uint8)), dense_aligned(scales.view(torch.uint8)), shape
