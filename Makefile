@@ -9,9 +9,12 @@ TORCH ?= torch==2.13.0
 TRITON ?= triton==3.6.0
 NVRTC ?= nvidia-cuda-nvrtc==13.0.* cuda-bindings==13.0.*
 JOBS ?= auto
+VLLM ?= vllm==0.35.0
+VLLM_ENV := .cache/vllm
+VLLM_PIP := $(VLLM_ENV)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint test-newest-triton gpu-report refit llvm
+.PHONY: demo test lint test-newest-triton test-vllm gpu-report refit llvm
 
 demo: .venv/installed
 	$(RUN) fp4gemm run 16 2112 7168
@@ -28,6 +31,10 @@ lint: .venv/dev-installed llvm
 test-newest-triton: .venv/dev-installed .cache/aiter/fetched llvm
 	$(PIP) --upgrade --no-deps --target .cache/newest-triton triton
 	PYTHONPATH=.cache/newest-triton $(RUN) pytest -n $(JOBS) -m newest_triton tests/gfx950 tests/portable
+
+# Real vLLM engines on the CPU. docs/vllm.md says what stands in for the GPU, and how to test on one.
+test-vllm: $(VLLM_ENV)/installed
+	$(VLLM_ENV)/bin/python -m pytest -n $(JOBS) --maxprocesses 4 tests/vllm $(PYTEST_ARGS)
 
 # Tests every route on this machine's GPU, then times them beside their peers, and on gfx950 the estimates.
 gpu-report: .venv/dev-installed
@@ -59,6 +66,16 @@ llvm:
 	$(BIN)/python -c "import triton" 2>/dev/null || $(PIP) "$(TRITON)"
 	$(BIN)/python -c "import sys, torch; sys.exit(not torch.version.cuda)" || $(PIP) $(NVRTC:%="%")
 	$(PIP) --editable ".[dev]"
+	touch $@
+
+# vLLM's own wheel, which is built for CUDA, without those of its needs that are for a GPU or would bring one in.
+$(VLLM_ENV)/installed: pyproject.toml
+	test -d $(VLLM_ENV) || $(PYTHON) -m venv $(VLLM_ENV)
+	$(VLLM_PIP) --no-deps "$(VLLM)" xgrammar==0.2.9 compressed-tensors==0.20.1 loguru
+	sed -n 's/^Requires-Dist: //p' $(VLLM_ENV)/lib/*/site-packages/vllm-*.dist-info/METADATA \
+	  | grep -viEf tests/vllm/gpu-needs.txt > $(VLLM_ENV)/needs.txt
+	$(VLLM_PIP) "$(TORCH)" -r $(VLLM_ENV)/needs.txt pytest pytest-xdist hypothesis \
+	  --editable ".[models]" --editable tests/vllm/cpu_platform
 	touch $@
 
 .cache/aiter/fetched: | .venv/dev-installed

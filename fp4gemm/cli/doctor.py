@@ -1,9 +1,11 @@
 """`fp4gemm doctor`."""
 
 import importlib.util
+import os
 import platform
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +18,7 @@ from fp4gemm.backends.gfx950.aiter.limits import HIP_COMPILER
 from fp4gemm.cli.common import show
 from fp4gemm.estimation.simulator import NO_TRITON, aiter_kernel_folder, why_no_aiter_kernels
 from fp4gemm.format.tensor import prepared_layout
+from fp4gemm.integrations import vllm as vllm_plugin
 from fp4gemm.ops.planning import decide_here
 from fp4gemm.problem import LinearProblem, MoeProblem
 from fp4gemm.routing.router import routes_for
@@ -51,6 +54,7 @@ def doctor() -> None:
         _hardware(device, target),
         _tables(target),
         _simulator(),
+        [_vllm()],
         _trials(device, target),
     ):
         for finding in part:
@@ -121,6 +125,29 @@ def _simulator() -> Iterator[Finding]:
     else:
         yield Finding("simulator", f"ready, with {', '.join(Path(tool).name for tool in tools)}")
         yield Finding("aiter's kernels", why_no_aiter_kernels() or f"in {aiter_kernel_folder()}, to simulate")
+
+
+def _vllm() -> Finding:
+    try:
+        setting = vllm_plugin.read_setting()
+    except ValueError as error:
+        return Finding("vllm", str(error), broken=True)
+    version, allowed = installed_version("vllm"), os.environ.get("VLLM_PLUGINS", "fp4gemm")
+    if version is None:
+        return Finding("vllm", f"not installed (for serving, with {vllm_plugin.VARIABLE}=1)")
+    obstacle = None
+    if "fp4gemm" not in entry_points(group="vllm.general_plugins").names:
+        obstacle = "vLLM cannot find the plugin; pip install fp4gemm into its environment"
+    elif "fp4gemm" not in allowed.split(","):
+        obstacle = "VLLM_PLUGINS leaves out fp4gemm"
+    if obstacle:
+        state = obstacle
+    elif setting is None:
+        state = f"the plugin is off; {vllm_plugin.VARIABLE}=1 turns it on"
+    else:
+        state = "the plugin is on, in " + ("each checkpoint's precision" if setting == "1" else setting)
+    text = "\n".join(filter(None, [f"{version}: {state}", vllm_plugin.why_untested(version)]))
+    return Finding("vllm", text, broken=bool(setting and obstacle))
 
 
 def _trials(device: torch.device, target: Target) -> Iterator[Finding]:

@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -98,6 +99,32 @@ def test_doctor_says_why_aiter_is_missing_and_finds_a_broken_overlay(no_gpu, mon
     (tmp_path / "t.yaml").write_text("version: 1\ngfx95: {}\n")
     monkeypatch.setenv("FP4GEMM_ROUTES", str(tmp_path / "t.yaml"))
     assert re.search(r"overlay +BROKEN: .*t.yaml:2: unknown architecture", invoke("doctor", 1))
+
+
+@pytest.mark.parametrize(
+    ("version", "is_registered", "variables", "status", "message"),
+    [
+        (None, True, {}, 0, "not installed"),
+        ("0.35.1", True, {}, 0, "0.35.1: the plugin is off"),
+        ("0.35.0", True, {"FP4GEMM_VLLM": "a8w4"}, 0, "0.35.0: the plugin is on, in a8w4"),
+        ("0.36.0", True, {"FP4GEMM_VLLM": "1"}, 0, "tested with vLLM 0.35, and this is 0.36.0"),
+        ("0.35.0", True, {"FP4GEMM_VLLM": "yes"}, 1, "FP4GEMM_VLLM is 'yes'; it must be 0, 1 or one of"),
+        ("0.35.0", False, {"FP4GEMM_VLLM": "1"}, 1, "vLLM cannot find the plugin"),
+        ("0.35.0", True, {"FP4GEMM_VLLM": "1", "VLLM_PLUGINS": "lora"}, 1, "VLLM_PLUGINS leaves out fp4gemm"),
+    ],
+)
+def test_doctor_reports_the_vllm_plugin(
+    no_gpu, monkeypatch, version, is_registered, variables, status, message
+):
+    doctor = sys.modules["fp4gemm.cli.doctor"]
+    monkeypatch.setattr(doctor, "installed_version", {"vllm": version}.get)
+    monkeypatch.setattr(
+        doctor, "entry_points", lambda group: SimpleNamespace(names={"fp4gemm"} if is_registered else set())
+    )
+    monkeypatch.delenv("FP4GEMM_VLLM", raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert message in invoke("doctor", status).partition("\nvllm ")[2]
 
 
 @pytest.mark.gpu

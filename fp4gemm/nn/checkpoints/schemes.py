@@ -18,7 +18,7 @@ ROUNDING_KEY = "fp4gemm_activation_rounding"
 _COMPRESSED_FORMAT = "mxfp4-pack-quantized"
 _COMPRESSED_MXFP4 = {"num_bits": 4, "type": "float", "group_size": 32, "strategy": "group", "symmetric": True}
 _QUARK_MXFP4 = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
-_OVERRIDE = "; to run its weights anyway, pass precision='a16w4', 'a8w4' or 'a4w4'"
+OVERRIDE_ADVICE = "; to run its weights anyway, pass precision='a16w4', 'a8w4' or 'a4w4'"
 
 
 class Activations(NamedTuple):
@@ -88,7 +88,7 @@ def _refuse(where: str, config: Json, keys: list[str], advice: str = "") -> None
 def _read_compressed(config: Json, override: Activations | None) -> Callable[[Names], Activations]:
     _refuse("quantization_config", config, ["sparsity_config"])
     if override is None:
-        _refuse("quantization_config", config, ["kv_cache_scheme"], _OVERRIDE)
+        _refuse("quantization_config", config, ["kv_cache_scheme"], OVERRIDE_ADVICE)
     targets: dict[str, Activations] = {}
     for label, group in (config.get("config_groups") or {}).items():
         if _is_fp8(group.get("weights")):
@@ -99,10 +99,10 @@ def _read_compressed(config: Json, override: Activations | None) -> Callable[[Na
         inputs = group.get("input_activations")
         precision = "a8w4" if _is_fp8(inputs) else "a4w4" if inputs else "a16w4"
         if override is None:
-            _refuse(where, group, ["output_activations"], _OVERRIDE)
+            _refuse(where, group, ["output_activations"], OVERRIDE_ADVICE)
             if precision == "a4w4":
                 expected = {**_COMPRESSED_MXFP4, "dynamic": True}
-                _require(f"{where}.input_activations", inputs, expected, _OVERRIDE)
+                _require(f"{where}.input_activations", inputs, expected, OVERRIDE_ADVICE)
         targets |= dict.fromkeys(group.get("targets") or (), override or Activations(precision))
     target_of = targeted(targets)
 
@@ -126,7 +126,9 @@ def _read_quark(config: Json, override: Activations | None) -> Callable[[Names],
         ):
             raise ValueError("algo_config rotates activations at run time, which fp4gemm does not do")
     if override is None:
-        _refuse("quantization_config", config, ["kv_cache_quant_config", "softmax_quant_spec"], _OVERRIDE)
+        _refuse(
+            "quantization_config", config, ["kv_cache_quant_config", "softmax_quant_spec"], OVERRIDE_ADVICE
+        )
 
     def read(where: str, layer: Json) -> Activations | None:
         if _is_fp8(layer.get("weight")):
@@ -135,7 +137,7 @@ def _read_quark(config: Json, override: Activations | None) -> Callable[[Names],
         _refuse(where, layer, ["bias"])
         if override is not None:
             return override
-        _refuse(where, layer, ["output_tensors"], _OVERRIDE)
+        _refuse(where, layer, ["output_tensors"], OVERRIDE_ADVICE)
         if not (inputs := layer.get("input_tensors")):
             return Activations("a16w4")
         if _is_fp8(inputs):
@@ -151,7 +153,7 @@ def _read_quark(config: Json, override: Activations | None) -> Callable[[Names],
             "round_method": "half_even",
             "scale_calculation_mode": rule,
         }
-        _require(f"{where}.input_tensors", inputs, expected, _OVERRIDE)
+        _require(f"{where}.input_tensors", inputs, expected, OVERRIDE_ADVICE)
         return Activations("a4w4", Rounding(scale=rule))
 
     by_name, by_type = (

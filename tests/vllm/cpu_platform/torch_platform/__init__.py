@@ -1,0 +1,2 @@
+def detect():
+    return "torch_platform.platform.TorchPlatform"
