@@ -84,6 +84,14 @@ def test_a_tile_that_is_too_large_is_cut_down_to_fit(arch):
     assert kernel.metadata.shared <= SHARED_KB[arch] * 1024
 
 
+def test_teams_load_a_step_ahead_and_share_nothing_until_the_end():
+    problem = LinearProblem(16, 6144, 4096)
+    ptx = compiled_linear(problem, fp4gemm.resolve(problem, "sm_80"), "sm_80").asm["ptx"]
+    loop = ptx[: ptx.rindex("mma.sync")]
+    assert not re.search(r"shfl\.|bar\.sync|(ld|st)\.shared", loop)
+    assert " bra" in loop[loop.rindex("ld.global") : loop.index("mma.sync")]
+
+
 @pytest.mark.newest_triton
 def test_no_wgmma_is_left_running_while_its_registers_are_decoded_into():
     problem = LinearProblem(64, 28672, 4096)

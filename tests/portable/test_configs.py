@@ -8,7 +8,7 @@ import torch
 
 import fp4gemm
 from fp4gemm import Choice, LinearProblem, ReLU2
-from fp4gemm.backends.portable.tiles import DOWN_OPTIONS, TILE_OPTIONS
+from fp4gemm.backends.portable.tiles import DOWN_OPTIONS, TEAM_OPTIONS, TILE_OPTIONS
 from fp4gemm.backends.registry import named_target
 from fp4gemm.routing.router import decide
 from fp4gemm.routing.table.checks import route_of, row_problems
@@ -40,6 +40,16 @@ def test_a_ragged_linear(device, running, name, layout, precision, dtype):
         check_linear(runner(device, name, layout), x, w, bias, precision=precision)
 
 
+@pytest.mark.parametrize(
+    ("name", "layout", "precision", "dtype", "m"),
+    [("direct", "plain", "a4w4", torch.bfloat16, 19), ("split_k", "aiter", "a16w4", torch.float16, 3)],
+)
+def test_teams_take_ragged_strips_and_steps(device, running, name, layout, precision, dtype, m):
+    x, w, bias = normal(m, 608, dtype=dtype), random_weight(77, 608), torch.randn(77)
+    with running():
+        check_linear(runner(device, name, layout, block_n=48, warps_k=2), x, w, bias, precision=precision)
+
+
 @pytest.mark.parametrize("precision", ["a4w4", "a8w4"])
 def test_it_rounds_as_the_definition_does(device, running, precision):
     with running():
@@ -59,6 +69,7 @@ def test_any_tile_is_cut_down_to_one_that_is_right(seed):
     config = {option: draw.choice(values) for option, values in TILE_OPTIONS.items()}
     precision, dtype = draw.choice(PRECISIONS), draw.choice([torch.bfloat16, torch.float16])
     if seed % 4:
+        config["warps_k"] = draw.choice(TEAM_OPTIONS["warps_k"]) if seed % 2 else 1
         route = runner("cuda", ("direct", "split_k", "two_pass")[seed % 3], **config)
         check_linear(route, normal(300, 4128, dtype=dtype), random_weight(600, 4128), precision=precision)
     else:
@@ -81,8 +92,7 @@ def test_blas_works_in_slabs_of_bounded_size(bias_dtype):
     [
         (1, 4096, 4096, "a4w4", "direct"),
         (16, 4096, 4096, "a16w4", "direct"),
-        (16, 4096, 14336, "a16w4", "split_k"),
-        (16, 28672, 4096, "a4w4", "two_pass"),
+        (16, 28672, 4096, "a4w4", "direct"),
         (128, 4096, 4096, "a16w4", "two_pass"),
         (2048, 4096, 4096, "a8w4", "blas"),
     ],
@@ -104,7 +114,7 @@ def test_it_takes_every_gfx950_row_and_drops_what_is_amds():
         problem = row_problems(row)[-1]
         native = fp4gemm.resolve(problem, "gfx950")
         config = fp4gemm.resolve(problem, "sm_90", route=replace(native, form="portable")).config
-        assert config.keys() <= {*TILE_OPTIONS, *DOWN_OPTIONS, "splits"}
+        assert config.keys() <= {*TILE_OPTIONS, *TEAM_OPTIONS, *DOWN_OPTIONS, "splits"}
         assert config.get("splits") == native.config.get("splits") or row.route == "two_pass"
 
 

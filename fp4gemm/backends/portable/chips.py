@@ -1,7 +1,5 @@
 """What the portable kernels need to know of a GPU."""
 
-from typing import NamedTuple
-
 from fp4gemm.backends.route import Config
 from fp4gemm.target import Target
 
@@ -16,11 +14,6 @@ _SHARED_BYTES = {
 }
 
 
-class MmaSpec(NamedTuple):
-    warpgroups: bool  # whether Triton will multiply this tile with wgmma
-    packed_bf16: bool  # whether there is an instruction for two bf16 products
-
-
 def shared_bytes_of(target: Target) -> int:
     return target.shared_bytes or _SHARED_BYTES.get(target.arch, 64 * _KB)
 
@@ -31,7 +24,7 @@ def capability(target: Target) -> int:
 
 
 def _fills_warpgroups(tile: Config) -> bool:
-    return tile["warps_k"] == 1 and tile["block_n"] >= 64 and tile["num_warps"] >= 4
+    return tile.get("warps_k", 1) == 1 and tile["block_n"] >= 64 and tile["num_warps"] >= 4
 
 
 def keeps_weights_in_registers(target: Target, tile: Config) -> bool:
@@ -39,5 +32,5 @@ def keeps_weights_in_registers(target: Target, tile: Config) -> bool:
     return capability(target) >= 80 and not (100 <= capability(target) < 120 and _fills_warpgroups(tile))
 
 
-def mma_of(target: Target, tile: Config) -> MmaSpec:
-    return MmaSpec(capability(target) == 90 and _fills_warpgroups(tile), capability(target) >= 80)
+def uses_wgmma(target: Target, tile: Config) -> bool:
+    return capability(target) == 90 and _fills_warpgroups(tile)

@@ -4,10 +4,18 @@ import functools
 from typing import Any
 
 from fp4gemm.backends.portable.chips import shared_bytes_of
-from fp4gemm.backends.portable.tiles import DOWN_OPTIONS, fitted_tile, moe_tiles, splits_x, tile_of
+from fp4gemm.backends.portable.tiles import (
+    DOWN_OPTIONS,
+    fitted_team_tile,
+    fitted_tile,
+    moe_tiles,
+    splits_x,
+    team_tile,
+    tile_of,
+)
 from fp4gemm.backends.route import Config
 from fp4gemm.format.layouts import ceil_div
-from fp4gemm.problem import LinearProblem, MoeProblem, precision_of
+from fp4gemm.problem import LinearProblem, MoeProblem
 from fp4gemm.target import Target
 
 _LONG_K = 8192
@@ -23,38 +31,36 @@ GEMM_TILES = (
 
 
 def linear_rule(problem: LinearProblem, target: Target) -> tuple[str, ...]:
-    m, rounds = problem.m, precision_of(problem).quantizes or problem.rotation is not None
-    if m > 16:
+    if problem.m > 16:
         return (
             *(("blas",) if _blas_cost(problem, target) < _best_tiling(problem, target)[0] else ()),
             "two_pass",
         )
-    # Every program of a fused route rounds x again, which soon costs more than a launch.
-    if m <= 4 or not rounds:
-        return ("split_k" if _splits_few_tokens(problem, target) else "direct",)
-    return ("split_k" if _splits_few_tokens(problem, target) and problem.k < _LONG_K else "two_pass",)
+    return ("direct",)
 
 
 def complete_linear(route: str, given: Config, problem: LinearProblem, target: Target) -> Config:
-    if problem.m > 16:
-        wanted = _best_tiling(problem, target)[1]
-    elif route == "split_k" or _splits_few_tokens(problem, target):
-        wanted = tile_of(16, 64, 256, num_stages=4) | {"splits": 4}
-    else:
-        # Few tiles of few tokens keep memory busy only if each team of warps takes its own part of K.
-        teams = 8 if problem.k >= _LONG_K and problem.n <= 32 * target.compute_units else 4
-        wanted = tile_of(1 << (problem.m - 1).bit_length(), 32, 128 * teams, teams, teams, 4) | {"splits": 1}
+    wanted = _best_tiling(problem, target)[1] if problem.m > 16 else _few_tokens_tile(problem, target)
     if given.keys() & {"block_m", "block_n", "block_k", "num_warps"}:
         wanted["warps_k"] = 1  # The teams suit only the rule's own tile.
-    tile = fitted_tile({**wanted, **given}, problem, target)
+    wanted |= given
+    if wanted.get("warps_k", 1) > 1:
+        tile = fitted_team_tile(wanted, target)
+    else:
+        tile = fitted_tile(wanted, problem, target) | {"warps_k": 1}
     splits = given.get("splits", max(wanted["splits"], 2 if route == "split_k" else 1))
     return tile if route == "direct" else tile | {"splits": splits}
 
 
-def _splits_few_tokens(problem: LinearProblem, target: Target) -> bool:
-    """Whether 9 to 16 tokens are worth tiles of 64 rows, which read x half as often but are too few."""
-    heavy = precision_of(problem).quantizes or problem.k >= _LONG_K
-    return problem.m > 8 and heavy and problem.k >= 2048 and problem.n < 64 * target.compute_units
+def _few_tokens_tile(problem: LinearProblem, target: Target) -> dict[str, Any]:
+    """Every program reads and rounds all of x, so there are as few as will load the SMs evenly.
+
+    An SM has the registers for eight teams of four strips: as one program if that is enough, or else as two.
+    """
+    strips = ceil_div(problem.n, 16 * target.compute_units)
+    programs = 1 if strips <= 4 else 2 * ceil_div(strips, 8)
+    teams = min(8 if programs == 1 else 4, 1 << (max(problem.k // 128, 2) - 1).bit_length())
+    return team_tile(8 if problem.m <= 8 else 16, 16 * ceil_div(strips, programs), teams) | {"splits": 1}
 
 
 def _best_tiling(problem: LinearProblem, target: Target) -> tuple[float, dict[str, Any]]:

@@ -12,13 +12,14 @@ from fp4gemm.problem import Problem, precision_of
 from fp4gemm.target import Target
 
 TILE_OPTIONS: dict[str, Sequence[int]] = {
-    "block_m": (2, 4, 8, 16, 32, 64, 128, 256),
-    "block_n": (16, 32, 64, 128, 256),
+    "block_m": (8, 16, 32, 64, 128, 256),
+    "block_n": (16, 32, 48, 64, 128, 256),
     "block_k": (64, 128, 256, 512, 1024, 2048),
-    "warps_k": (1, 2, 4, 8, 16),
     "num_warps": (1, 2, 4, 8, 16),
     "num_stages": range(1, 7),
 }
+# With more than one team, the kernel's other K loop is taken. MoE has none.
+TEAM_OPTIONS = {"warps_k": (1, 2, 4, 8, 16)}
 # The down GEMM shares block_m, and has its own of the others.
 DOWN_OPTIONS = {f"down_{option}": values for option, values in TILE_OPTIONS.items() if option != "block_m"}
 # For each thread. With more, the compiler spills.
@@ -26,9 +27,14 @@ _MOST_ACCUMULATORS, _MOST_DECODED = 128, 256
 
 
 def tile_of(
-    block_m: int, block_n: int, block_k: int, warps_k: int = 1, num_warps: int = 4, num_stages: int = 3
+    block_m: int, block_n: int, block_k: int, num_warps: int = 4, num_stages: int = 3
 ) -> dict[str, Any]:
-    return dict(zip(TILE_OPTIONS, (block_m, block_n, block_k, warps_k, num_warps, num_stages), strict=True))
+    return dict(zip(TILE_OPTIONS, (block_m, block_n, block_k, num_warps, num_stages), strict=True))
+
+
+def team_tile(block_m: int, block_n: int, teams: int) -> dict[str, Any]:
+    """A team is a warp, which takes four blocks in a step and keeps its own loads one step ahead."""
+    return tile_of(block_m, block_n, 4 * BLOCK * teams, teams, 1) | {"warps_k": teams}
 
 
 def moe_tiles(config: Config) -> tuple[Config, Config]:
@@ -44,14 +50,12 @@ def splits_x(problem: Problem) -> bool:
 def fitted_tile(wanted: Config, problem: Problem, target: Target) -> dict[str, Any]:
     """The tile itself if it fits. Otherwise its loop is shortened first, and then its sides."""
     tile = {option: wanted[option] for option in TILE_OPTIONS}
+    tile["block_m"], tile["block_n"] = max(tile["block_m"], 16), 1 << tile["block_n"].bit_length() - 1
     if not capability(target):
         # AMD's waves are twice as large. Triton prefetches into their registers, and fails at four stages.
         tile["num_warps"], tile["num_stages"] = min(tile["num_warps"], 8), min(tile["num_stages"], 2)
     while True:
-        tile["warps_k"] = min(tile["warps_k"], tile["num_warps"], tile["block_k"] // BLOCK)
-        # Only NVIDIA's mma.sync, which teams take, is known to pad a thinner tile at no cost.
-        tile["block_m"] = max(tile["block_m"], 2 if capability(target) and tile["warps_k"] > 1 else 16)
-        sums_fit = _per_thread(tile, tile["block_m"] * tile["warps_k"]) <= _MOST_ACCUMULATORS
+        sums_fit = _per_thread(tile, tile["block_m"]) <= _MOST_ACCUMULATORS
         loop_fits = _per_thread(tile, tile["block_k"]) <= _MOST_DECODED
         if sums_fit and loop_fits and most_shared_bytes(tile, problem, target) <= shared_bytes_of(target):
             return tile
@@ -61,6 +65,15 @@ def fitted_tile(wanted: Config, problem: Problem, target: Target) -> dict[str, A
             tile["block_k"] //= 2
         else:
             tile[max("block_m", "block_n", key=tile.__getitem__)] //= 2
+
+
+def fitted_team_tile(wanted: Config, target: Target) -> dict[str, Any]:
+    """Registers are its limit. AMD's MMA takes 16 tokens at least, and its operands through shared memory."""
+    least_m, most_teams = (8, 16) if capability(target) else (16, 8)
+    block_m, block_n = min(max(wanted["block_m"], least_m), 32), min(wanted["block_n"], 64)
+    # Two steps of x and of the weights, the accumulators, and what is being decoded.
+    registers = 4 * block_m + block_n * (40 + block_m) // 32 + 40
+    return team_tile(block_m, block_n, min(wanted["warps_k"], most_teams, 16 if registers <= 128 else 8))
 
 
 def _per_thread(tile: Config, columns: int) -> int:
@@ -74,4 +87,4 @@ def most_shared_bytes(tile: Config, problem: Problem, target: Target) -> int:
     loop += x_bytes * (1 + splits_x(problem))
     if not keeps_weights_in_registers(target, tile):
         loop += 2 * weights
-    return max(loop, 4 * tile["block_m"] * tile["block_n"] * tile["warps_k"])
+    return max(loop, 4 * tile["block_m"] * tile["block_n"])

@@ -27,25 +27,27 @@ def rotate_tile(values: tl.tensor) -> tl.tensor:
     return blocks.reshape(values.shape) * tl.full((), _ROTATION_FACTOR, values.dtype)
 
 
-@triton.jit(do_not_specialize=["n", "first_row", "rows"])
-def fp4gemm_dequantize(
+@triton.jit
+def dequantize_tile(
     w: tl.tuple,
     out: tl.tensor,
-    n: tl.int32,
-    first_row: tl.int64,
-    rows: tl.int64,
-    first_block: tl.int32,
-    width: tl.int32,
+    tile: tl.tensor,
+    n: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    first_block: tl.tensor,
+    width: tl.tensor,
     addressing: tl.constexpr,
     rotates: tl.constexpr,
 ) -> None:
     column_tiles = tl.cdiv(width, 32 * _BLOCKS)
-    row = (tl.program_id(0) // column_tiles).to(tl.int64) * _ROWS + tl.arange(0, _ROWS)
-    block = tl.program_id(0) % column_tiles * _BLOCKS
+    row = (tile // column_tiles).to(tl.int64) * _ROWS + tl.arange(0, _ROWS)
+    block = tile % column_tiles * _BLOCKS
     flat = first_row + tl.minimum(row, rows - 1)
     if addressing.row_multiple > 1:
         flat = stored_rows(flat // n, flat % n, n, addressing)
-    words, scales = read_blocks(w, flat, tl.multiple_of(first_block + block, _BLOCKS), _BLOCKS, addressing)
+    first = tl.multiple_of(first_block + block, _BLOCKS)
+    words, scales = read_blocks(w, flat, first, _BLOCKS, addressing, streams=True)
 
     exact: tl.constexpr = tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32
     codes = words[:, :, None] >> 4 * tl.arange(0, 8)
@@ -62,12 +64,30 @@ def fp4gemm_dequantize(
     tl.store(out + row[:, None] * width + columns, values.reshape(_ROWS, 32 * _BLOCKS), mask)
 
 
+@triton.jit(do_not_specialize=["n", "first_row", "rows"])
+def fp4gemm_dequantize(
+    w: tl.tuple,
+    out: tl.tensor,
+    n: tl.int32,
+    first_row: tl.int64,
+    rows: tl.int64,
+    first_block: tl.int32,
+    width: tl.int32,
+    addressing: tl.constexpr,
+    rotates: tl.constexpr,
+) -> None:
+    dequantize_tile(w, out, tl.program_id(0), n, first_row, rows, first_block, width, addressing, rotates)
+
+
+def tile_count(rows: int, width: int) -> int:
+    return ceil_div(rows, _ROWS.value) * ceil_div(width, WINDOW_STEP)
+
+
 def dequantize_into(out: torch.Tensor, w: MXFP4Tensor, first_row: int = 0, first_column: int = 0) -> None:
     """Fills a contiguous matrix from a window of w, whose rows are counted through all its matrices."""
     (rows, width), (n, k) = out.shape, w.shape[-2:]
-    grid = (ceil_div(rows, _ROWS.value) * ceil_div(width, WINDOW_STEP),)
     with torch.cuda.device(out.get_device()):
-        fp4gemm_dequantize[grid](
+        fp4gemm_dequantize[(tile_count(rows, width),)](
             (w.data, w.scales),
             out,
             *(n, first_row, rows, first_column // BLOCK, width),

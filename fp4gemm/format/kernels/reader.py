@@ -6,11 +6,19 @@ import triton.language as tl
 
 @triton.jit
 def read_blocks(
-    w: tl.tuple, rows: tl.tensor, first_block: tl.tensor, blocks: tl.constexpr, addressing: tl.constexpr
+    w: tl.tuple,
+    rows: tl.tensor,
+    first_block: tl.tensor,
+    blocks: tl.constexpr,
+    addressing: tl.constexpr,
+    end: tl.tensor = None,
+    streams: tl.constexpr = False,
 ) -> tl.tuple:
     """Plain codes as [rows, blocks * 4] words, and [rows, blocks] scales. Blocks past K are zeros.
 
-    `rows` are stored rows, which must exist. `blocks` is a power of two, and `first_block` a multiple of it.
+    `rows` are stored rows, which must exist. `blocks` is a power of two, and `first_block` a multiple of it:
+    one for all rows, or a column with one for each. `end` is a block that stands in for the end of K. With
+    `streams`, the codes are the first to leave the cache.
     """
     rows, block, word = rows[:, None], tl.arange(0, blocks)[None, :], tl.arange(0, 4 * blocks)[None, :]
     # A tuple keeps its items constant only if it is named as a constant itself.
@@ -23,15 +31,18 @@ def read_blocks(
     scales = w[0] + addressing.inline_scales if addressing.inline_scales else w[1]
     scales += _offsets(first_block, scale_blocks)
     scales += _offsets(rows, scale_rows) + _offsets(block, scale_blocks)
-    if addressing.blocks % blocks:
-        left = addressing.blocks - first_block
-        words, scales = tl.load(codes, word < 4 * left, other=0), tl.load(scales, block < left, other=0)
+    eviction: tl.constexpr = "evict_first" if streams else ""
+    masked: tl.constexpr = end is not None or addressing.blocks % blocks > 0
+    if masked:
+        left = (addressing.blocks if end is None else end) - first_block
+        words = tl.load(codes, word < 4 * left, other=0, eviction_policy=eviction)
+        scales = tl.load(scales, block < left, other=0)
     else:
-        words, scales = tl.load(codes), tl.load(scales)
+        words, scales = tl.load(codes, eviction_policy=eviction), tl.load(scales)
 
     if addressing.inline_scales:
         scales += tl.load(w[1] + 2 * rows) - addressing.top_exponent
-        if addressing.blocks % blocks:
+        if masked:
             scales = tl.where(block < left, scales, 0)
     if addressing.sign_bits is not None:
         stored = words

@@ -13,6 +13,7 @@ from fp4gemm.backends.portable.kernels.combine import combine_rows
 from fp4gemm.backends.portable.kernels.k_loop import multiply_tile
 from fp4gemm.backends.portable.kernels.prepare import prepare_tokens
 from fp4gemm.backends.portable.kernels.specs import compiler_options, gemm_spec, software_quantizer
+from fp4gemm.backends.portable.kernels.teams import multiply_in_teams
 from fp4gemm.format.layouts import ceil_div
 from fp4gemm.problem import LinearLauncher, LinearOperands, LinearProblem
 from fp4gemm.target import Target
@@ -36,17 +37,26 @@ def fp4gemm_portable_gemm(
     band_size: tl.constexpr = _BAND_TILES * ((n + gemm.block_n - 1) // gemm.block_n)
     first_tile, within_band = tl.program_id(0) // band_size * _BAND_TILES, tl.program_id(0) % band_size
     height = tl.minimum(tl.cdiv(m, gemm.block_m) - first_tile, _BAND_TILES)
-    rows = (first_tile + within_band % height).to(tl.int64) * gemm.block_m + tl.arange(0, gemm.block_m)
-    columns = within_band // height * gemm.block_n + tl.arange(0, gemm.block_n)
+    first_row = (first_tile + within_band % height).to(tl.int64) * gemm.block_m
+    rows, first_column = first_row + tl.arange(0, gemm.block_m), within_band // height * gemm.block_n
 
     steps: tl.constexpr = (gemm.k + gemm.block_k - 1) // gemm.block_k
     split = tl.program_id(1) if splits > 1 else tl.zeros((), tl.int32)
-    first_step, last_step = split * steps // splits, (split + 1) * steps // splits
-    w_rows = (tl.minimum(columns, n - 1) if n % gemm.block_n else columns).to(tl.int64)
-    total = multiply_tile(x + rows * gemm.k, rows < m, w, w_rows, first_step, last_step, gemm, quantizer)
-    if bias is not None:
-        total += tl.load(bias + columns, columns < n).to(tl.float32)
-    tl.store(out + (rows[:, None] * splits + split) * n + columns, total, (rows < m)[:, None] & (columns < n))
+    first, last = split * steps // splits, (split + 1) * steps // splits
+    if gemm.warps_k > 1:
+        tokens, left = x + first_row * gemm.k, (m - first_row).to(tl.int32)
+        strips = multiply_in_teams(tokens, left, w, first_column, n, first, last, gemm, quantizer)
+    else:
+        w_rows = first_column + tl.arange(0, gemm.block_n)
+        w_rows = (tl.minimum(w_rows, n - 1) if n % gemm.block_n else w_rows).to(tl.int64)
+        strips = (multiply_tile(x + rows * gemm.k, rows < m, w, w_rows, first, last, gemm, quantizer),)
+    out_rows = out + (rows[:, None] * splits + split) * n
+    for strip in tl.static_range(len(strips)):
+        total = strips[strip]
+        columns = first_column + strip * total.shape[1] + tl.arange(0, total.shape[1])
+        if bias is not None:
+            total += tl.load(bias + columns, columns < n).to(tl.float32)
+        tl.store(out_rows + columns, total, (rows < m)[:, None] & (columns < n))
 
 
 def build_dense(
@@ -60,7 +70,7 @@ def build_dense(
 
     def launch(operands: LinearOperands, out: torch.Tensor) -> None:
         x, w, bias = operands
-        x = prepare_tokens(x, quantizer, gemm.mma) if prepares else x
+        x = prepare_tokens(x, quantizer, gemm.wgmma) if prepares else x
         if splits == 1:
             kernel(x, (w.data, w.scales), bias, out, m, *constants, **options)
             return

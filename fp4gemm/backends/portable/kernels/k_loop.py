@@ -1,10 +1,10 @@
-"""The one K loop. Weights are the MMA's first operand, so tokens can come eight at a time."""
+"""The K loop of a whole tile. Weights are the MMA's first operand, so tokens can come eight at a time."""
 
 import triton
 import triton.language as tl
 
 from fp4gemm.backends.portable.kernels.decode import decode_tile, to_decode_order
-from fp4gemm.backends.portable.kernels.prepare import seen_tile
+from fp4gemm.backends.portable.kernels.rounding import seen_tile
 from fp4gemm.format.kernels.reader import read_blocks
 
 
@@ -21,14 +21,12 @@ def multiply_tile(
 ) -> tl.tensor:
     """The fp32 [block_m, block_n] product over some steps of K. `x_rows` points at each row of x.
 
-    With a `quantizer` x is rounded here. Without one it has been prepared. With `warps_k`, each team of warps
-    takes a part of every step, so that a narrow tile still has many bytes in flight.
+    With a `quantizer` x is rounded here. Without one it has been prepared.
     """
-    parts: tl.constexpr = gemm.warps_k
     block_m: tl.constexpr = gemm.block_m
     block_n: tl.constexpr = gemm.block_n
     block_k: tl.constexpr = gemm.block_k
-    total = tl.zeros((parts, block_n, block_m) if parts > 1 else (block_n, block_m), tl.float32)
+    total = tl.zeros((block_n, block_m), tl.float32)
     for step in range(first_step, last_step):
         words, scales = read_blocks(
             w, w_rows, step * (block_k // 32), block_k // 32, tl.constexpr(gemm.addressing)
@@ -38,20 +36,13 @@ def multiply_tile(
             mask &= columns < gemm.k - step * block_k
         values = tl.load(x_rows[:, None] + (step * block_k + columns), mask, other=0.0)
         if quantizer is not None:
-            values = to_decode_order(seen_tile(values, quantizer), tl.constexpr(gemm.mma))
-        weights = decode_tile(words, scales, tl.constexpr(gemm.mma))
-        if parts > 1:
-            weights = weights.reshape(block_n, parts, block_k // parts).permute(1, 0, 2)
-            total = add_product(
-                total, weights, values.reshape(block_m, parts, block_k // parts).permute(1, 2, 0)
-            )
-        else:
-            total = add_product(total, weights, values.T)
-        if gemm.mma.warpgroups:
+            values = to_decode_order(seen_tile(values, quantizer), tl.constexpr(gemm.wgmma))
+        total = add_product(total, decode_tile(words, scales, tl.constexpr(gemm.wgmma)), values.T)
+        if gemm.wgmma:
             # Triton 3.6 would let this wgmma run on into the next step, whose decoding overwrites its operand
             # registers. Any use of the result makes it wait.
             total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, is_pure=False, pack=1)
-    return (tl.sum(total, 0) if parts > 1 else total).T
+    return total.T
 
 
 @triton.jit

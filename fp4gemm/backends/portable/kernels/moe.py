@@ -16,7 +16,8 @@ from fp4gemm.backends.gfx950.kernels.moe_sort import (
 from fp4gemm.backends.portable.kernels.combine import combine_rows
 from fp4gemm.backends.portable.kernels.decode import to_decode_order
 from fp4gemm.backends.portable.kernels.k_loop import multiply_tile
-from fp4gemm.backends.portable.kernels.prepare import empty_tokens, prepare_tokens, seen_tile
+from fp4gemm.backends.portable.kernels.prepare import empty_tokens, prepare_tokens
+from fp4gemm.backends.portable.kernels.rounding import seen_tile
 from fp4gemm.backends.portable.kernels.specs import GemmSpec, compiler_options, gemm_spec, software_quantizer
 from fp4gemm.backends.portable.tiles import moe_tiles
 from fp4gemm.backends.route import Config
@@ -86,14 +87,14 @@ def fp4gemm_portable_moe_activate(
     activation: tl.constexpr,
     dtype: tl.constexpr,
     quantizer: tl.constexpr,
-    mma: tl.constexpr,
+    wgmma: tl.constexpr,
 ) -> None:
     block = tl.program_id(0).to(tl.int64) * ACTIVATED_BLOCKS + tl.arange(0, ACTIVATED_BLOCKS)[:, None]
     row, columns = block // (inter // 32), block % (inter // 32) * 32 + tl.arange(0, 32)
     mask = row < tl.load(row_count)
     gate, up = load_projections(projected, row, columns, mask, inter, activation.name != "ReLU2")
     values = seen_tile(activate(gate, up, activation).to(dtype), quantizer)
-    tl.store(hidden + row * inter + columns, to_decode_order(values, mma), mask)
+    tl.store(hidden + row * inter + columns, to_decode_order(values, wgmma), mask)
 
 
 def project(
@@ -129,10 +130,10 @@ def build_moe(problem: MoeProblem, target: Target, **config: Any) -> MoeLauncher
     )
     rows, inter = problem.m * problem.top_k, problem.n
     activate_rows = fp4gemm_portable_moe_activate[(ceil_div(rows * inter, 32 * ACTIVATED_BLOCKS.value),)]
-    constants = inter, activation_spec(problem.activation), triton_dtype(problem.dtype), quantizer, down.mma
+    constants = inter, activation_spec(problem.activation), triton_dtype(problem.dtype), quantizer, down.wgmma
 
     def hidden_of(operands: MoeOperands, slots: SortedSlots) -> torch.Tensor:
-        tokens, bias = prepare_tokens(operands.x, quantizer, up.mma), operands.gate_up_bias
+        tokens, bias = prepare_tokens(operands.x, quantizer, up.wgmma), operands.gate_up_bias
         projected = project(problem, tokens, slots.token_of_row, slots, operands.gate_up, bias, up, up_tile)
         hidden = empty_tokens(operands.x, rows, inter, quantizer)
         # Fusing would reach inside `exp`, and move SiLU some ulps away from the other routes'.

@@ -17,7 +17,6 @@ from fp4gemm.backends.gfx950.kernels.moe_sort import (
     most_tiles,
     sort_and_quantize,
 )
-from fp4gemm.backends.portable.chips import MmaSpec, capability
 from fp4gemm.backends.portable.heuristics import complete_moe, gradient_tile
 from fp4gemm.backends.portable.kernels.combine import combine_rows
 from fp4gemm.backends.portable.kernels.decode import decode_tile, from_decode_order
@@ -28,7 +27,8 @@ from fp4gemm.backends.portable.kernels.moe import (
     project,
     triton_dtype,
 )
-from fp4gemm.backends.portable.kernels.prepare import prepare_tokens, seen_tile
+from fp4gemm.backends.portable.kernels.prepare import prepare_tokens
+from fp4gemm.backends.portable.kernels.rounding import seen_tile
 from fp4gemm.backends.portable.kernels.specs import compiler_options, gemm_spec, software_quantizer
 from fp4gemm.backends.portable.tiles import moe_tiles
 from fp4gemm.format.kernels.dequantize import rotate_tile
@@ -72,9 +72,9 @@ def fp4gemm_moe_transposed_gemm(
                 w, w_rows, column_tile * blocks, blocks, tl.constexpr(gemm.addressing)
             )
             values = tl.load(grad + sources[:, None] * n + summed, mask[:, None] & (summed < n), other=0.0)
-            total = add_product(total, values, decode_tile(words, scales, tl.constexpr(gemm.mma)))
+            total = add_product(total, values, decode_tile(words, scales, tl.constexpr(gemm.wgmma)))
         columns = column_tile * gemm.block_k + tl.arange(0, gemm.block_k)
-        total = from_decode_order(total, tl.constexpr(gemm.mma))
+        total = from_decode_order(total, tl.constexpr(gemm.wgmma))
         tl.store(out + rows[:, None] * gemm.k + columns, total, mask[:, None] & (columns < gemm.k))
 
 
@@ -174,7 +174,7 @@ def _add_chunk(
     quantizer, (up_tile, _) = software_quantizer(problem), moe_tiles(complete_moe({}, problem, target))
     up = gemm_spec(problem, problem.k, target, up_tile)
     slots = sort_and_quantize(problem, operands, None, quantizer)
-    tokens, bias = prepare_tokens(operands.x, quantizer, up.mma), operands.gate_up_bias
+    tokens, bias = prepare_tokens(operands.x, quantizer, up.wgmma), operands.gate_up_bias
     projected = project(problem, tokens, slots.token_of_row, slots, operands.gate_up, bias, up, up_tile)
     by_hidden = _project_back(problem, target, grad, slots.token_of_row, slots, operands.down)
 
@@ -214,7 +214,7 @@ def _project_back(
 ) -> torch.Tensor:
     (_, n, k), tile = bank.shape, gradient_tile(problem, target)
     # Here the weights are the MMA's second operand, which passes through shared memory in any order.
-    gemm = gemm_spec(problem, k, target, tile)._replace(mma=MmaSpec(False, capability(target) >= 80))
+    gemm = gemm_spec(problem, k, target, tile)._replace(wgmma=False)
     out = grad.new_empty(problem.m * problem.top_k, k, dtype=torch.float32)
     fp4gemm_moe_transposed_gemm[(most_tiles(problem, gemm.block_m) * ceil_div(k, gemm.block_k),)](
         *(grad, row_of_grad, slots.first_rows, (bank.data, bank.scales), out),

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from fp4gemm.backends.gfx950.kernels.specs import QuantizerSpec
-from fp4gemm.backends.portable.chips import MmaSpec, mma_of
+from fp4gemm.backends.portable.chips import uses_wgmma
 from fp4gemm.backends.route import Config
 from fp4gemm.format.layouts import LAYOUTS, Addressing
 from fp4gemm.format.rounding import DEFAULT_ROUNDING, SCALE_CARRY
@@ -18,12 +18,12 @@ class GemmSpec(NamedTuple):
     block_k: int
     warps_k: int
     addressing: Addressing
-    mma: MmaSpec
+    wgmma: bool
 
 
 def gemm_spec(problem: Problem, k: int, target: Target, tile: Config) -> GemmSpec:
-    sizes = tile["block_m"], tile["block_n"], tile["block_k"], tile["warps_k"]
-    return GemmSpec(k, *sizes, LAYOUTS[problem.layout].addressing(k), mma_of(target, tile))
+    sizes = tile["block_m"], tile["block_n"], tile["block_k"], tile.get("warps_k", 1)
+    return GemmSpec(k, *sizes, LAYOUTS[problem.layout].addressing(k), uses_wgmma(target, tile))
 
 
 def software_quantizer(problem: Problem) -> QuantizerSpec:
