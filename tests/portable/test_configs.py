@@ -8,7 +8,7 @@ import torch
 
 import fp4gemm
 from fp4gemm import Choice, LinearProblem, ReLU2
-from fp4gemm.backends.portable.tiles import DOWN_OPTIONS, TEAM_OPTIONS, TILE_OPTIONS
+from fp4gemm.backends.portable.tiles import DOWN_OPTIONS, LINEAR_OPTIONS, TILE_OPTIONS
 from fp4gemm.backends.registry import named_target
 from fp4gemm.routing.router import decide
 from fp4gemm.routing.table.checks import route_of, row_problems
@@ -69,7 +69,8 @@ def test_any_tile_is_cut_down_to_one_that_is_right(seed):
     config = {option: draw.choice(values) for option, values in TILE_OPTIONS.items()}
     precision, dtype = draw.choice(PRECISIONS), draw.choice([torch.bfloat16, torch.float16])
     if seed % 4:
-        config["warps_k"] = draw.choice(TEAM_OPTIONS["warps_k"]) if seed % 2 else 1
+        config |= {option: draw.choice(LINEAR_OPTIONS[option]) for option in ("block_m", "block_n")}
+        config["warps_k"] = draw.choice((2, 4, 8)) if seed % 4 == 1 else 1
         route = runner("cuda", ("direct", "split_k", "two_pass")[seed % 3], **config)
         check_linear(route, normal(300, 4128, dtype=dtype), random_weight(600, 4128), precision=precision)
     else:
@@ -93,6 +94,8 @@ def test_blas_works_in_slabs_of_bounded_size(bias_dtype):
         (1, 4096, 4096, "a4w4", "direct"),
         (16, 4096, 4096, "a16w4", "direct"),
         (16, 28672, 4096, "a4w4", "direct"),
+        (32, 4096, 4096, "a8w4", "direct"),
+        (32, 4096, 14336, "a8w4", "two_pass"),
         (128, 4096, 4096, "a16w4", "two_pass"),
         (2048, 4096, 4096, "a8w4", "blas"),
     ],
@@ -100,6 +103,12 @@ def test_blas_works_in_slabs_of_bounded_size(bias_dtype):
 def test_the_rule(m, n, k, precision, route):
     choice = fp4gemm.resolve(LinearProblem(m, n, k, precision), "sm_80")
     assert (choice.route, choice.form) == (route, "portable")
+
+
+def test_costly_rounding_gets_a_launch_of_its_own():
+    assert fp4gemm.resolve(LinearProblem(16, 4096, 14336), "sm_80").route == "direct"
+    assert fp4gemm.resolve(LinearProblem(16, 4096, 14336, rotation=32), "sm_80").route == "two_pass"
+    assert fp4gemm.resolve(LinearProblem(16, 4096, 14336), "gfx942").route == "two_pass"
 
 
 def test_the_rule_uses_the_gpus_own_size():
@@ -114,7 +123,7 @@ def test_it_takes_every_gfx950_row_and_drops_what_is_amds():
         problem = row_problems(row)[-1]
         native = fp4gemm.resolve(problem, "gfx950")
         config = fp4gemm.resolve(problem, "sm_90", route=replace(native, form="portable")).config
-        assert config.keys() <= {*TILE_OPTIONS, *TEAM_OPTIONS, *DOWN_OPTIONS, "splits"}
+        assert config.keys() <= {*LINEAR_OPTIONS, *DOWN_OPTIONS, "splits"}
         assert config.get("splits") == native.config.get("splits") or row.route == "two_pass"
 
 

@@ -3,7 +3,9 @@
 import functools
 from typing import Any
 
-from fp4gemm.backends.portable.chips import shared_bytes_of
+import torch
+
+from fp4gemm.backends.portable.chips import capability, shared_bytes_of
 from fp4gemm.backends.portable.tiles import (
     DOWN_OPTIONS,
     fitted_team_tile,
@@ -15,12 +17,14 @@ from fp4gemm.backends.portable.tiles import (
 )
 from fp4gemm.backends.route import Config
 from fp4gemm.format.layouts import ceil_div
-from fp4gemm.problem import LinearProblem, MoeProblem
+from fp4gemm.problem import LinearProblem, MoeProblem, precision_of
 from fp4gemm.target import Target
 
 _LONG_K = 8192
+_LAUNCH_US = 2.6
+_SMALL_WEIGHTS_PER_SM = 200_000
 _LARGE_GRADIENT_TILE_BYTES = 128 * 1024
-# The tiles for more than 16 tokens. Two programs of each fit on an H100's SM, and overlap one another.
+# The tiles for more than a few tokens. Two programs of each fit on an H100's SM, and overlap one another.
 GEMM_TILES = (
     tile_of(32, 64, 256, num_stages=4),
     tile_of(64, 64, 256),
@@ -31,16 +35,17 @@ GEMM_TILES = (
 
 
 def linear_rule(problem: LinearProblem, target: Target) -> tuple[str, ...]:
-    if problem.m > 16:
+    if not _has_few_tokens(problem, target):
         return (
             *(("blas",) if _blas_cost(problem, target) < _best_tiling(problem, target)[0] else ()),
             "two_pass",
         )
-    return ("direct",)
+    return ("direct" if _rounding_cost(problem, target) < _LAUNCH_US else "two_pass",)
 
 
 def complete_linear(route: str, given: Config, problem: LinearProblem, target: Target) -> Config:
-    wanted = _best_tiling(problem, target)[1] if problem.m > 16 else _few_tokens_tile(problem, target)
+    few = _has_few_tokens(problem, target)
+    wanted = _few_tokens_tile(problem, target) if few else _best_tiling(problem, target)[1]
     if given.keys() & {"block_m", "block_n", "block_k", "num_warps"}:
         wanted["warps_k"] = 1  # The teams suit only the rule's own tile.
     wanted |= given
@@ -52,15 +57,36 @@ def complete_linear(route: str, given: Config, problem: LinearProblem, target: T
     return tile if route == "direct" else tile | {"splits": splits}
 
 
+def _has_few_tokens(problem: LinearProblem, target: Target) -> bool:
+    """A second tile of 16 tokens decodes the weights again, which only a small layer can afford."""
+    is_small = problem.n * problem.k <= _SMALL_WEIGHTS_PER_SM * target.compute_units
+    return problem.m <= (32 if is_small else 16)
+
+
 def _few_tokens_tile(problem: LinearProblem, target: Target) -> dict[str, Any]:
-    """Every program reads and rounds all of x, so there are as few as will load the SMs evenly.
+    """Every program reads its tokens whole, so there are as few as will load the SMs evenly.
 
     An SM has the registers for eight teams of four strips: as one program if that is enough, or else as two.
+    It holds four programs of eight tokens and two strips, which on a wide layer was faster.
     """
-    strips = ceil_div(problem.n, 16 * target.compute_units)
-    programs = 1 if strips <= 4 else 2 * ceil_div(strips, 8)
-    teams = min(8 if programs == 1 else 4, 1 << (max(problem.k // 128, 2) - 1).bit_length())
-    return team_tile(8 if problem.m <= 8 else 16, 16 * ceil_div(strips, programs), teams) | {"splits": 1}
+    block_m = 8 if problem.m <= 8 else 16
+    strips = ceil_div(problem.n * ceil_div(problem.m, block_m), 16 * target.compute_units)
+    if strips <= 4:
+        teams = 8
+    else:
+        teams, strips = 4, 2 if block_m == 8 else ceil_div(strips, 2 * ceil_div(strips, 8))
+    most_teams = 1 << (max(problem.k // 128, 2) - 1).bit_length()
+    return team_tile(block_m, 16 * strips, min(teams, most_teams)) | {"splits": 1}
+
+
+def _rounding_cost(problem: LinearProblem, target: Target) -> float:
+    """In microseconds on an H100, what `direct` adds to its GEMM by rounding x in every program."""
+    tile = _few_tokens_tile(problem, target)
+    programs = ceil_div(problem.m, tile["block_m"]) * ceil_div(problem.n, tile["block_n"])
+    values = ceil_div(programs, target.compute_units) * tile["block_m"] * problem.k
+    in_pairs = problem.dtype == torch.bfloat16 and capability(target) >= 80
+    rounding = (7e-6 if in_pairs else 17e-6) if precision_of(problem).quantizes else 0
+    return values * (rounding + (40e-6 if problem.rotation else 0))
 
 
 def _best_tiling(problem: LinearProblem, target: Target) -> tuple[float, dict[str, Any]]:
@@ -87,7 +113,7 @@ def _tiling_cost(problem: LinearProblem, target: Target, tiling: Config) -> floa
     programs = ceil_div(problem.m, block_m) * ceil_div(problem.n, block_n) * splits
     products = block_m * block_n * (2 if splits_x(problem) else 1)
     pair = (43 * block_n + 31 * block_m + 0.29 * products) * 1e-6 * problem.k / splits
-    summing = 2.6 + 2e-6 * splits * problem.m * problem.n if splits > 1 else 0
+    summing = _LAUNCH_US + 2e-6 * splits * problem.m * problem.n if splits > 1 else 0
     pairs, alone = divmod(ceil_div(programs, target.compute_units), 2)
     return (pairs + 2 / 3 * alone) * pair + summing
 
@@ -98,7 +124,7 @@ def _blas_cost(problem: LinearProblem, target: Target) -> float:
     Under 256 tokens that GEMM is bound by reading the decoded weights.
     """
     rows = max(problem.m * (2 if splits_x(problem) else 1), 256)
-    return problem.n * problem.k * (1 / 9500 + 2 * rows / 5.5e6) / target.compute_units + 2.6 * (
+    return problem.n * problem.k * (1 / 9500 + 2 * rows / 5.5e6) / target.compute_units + _LAUNCH_US * (
         problem.m < 256
     )
 
@@ -110,7 +136,6 @@ def complete_moe(given: Config, problem: MoeProblem, target: Target) -> Config:
     up = tile_of(block_m, 64, 256, num_stages=4) if block_m <= 32 else tile_of(block_m, 128, 128)
     down = tile_of(block_m, 128, 128, num_warps=4 if block_m <= 32 else 8)
     wanted = {**up, **{f"down_{option}": value for option, value in down.items()}, **given}
-    wanted["block_m"] = max(block_m, 16)
     up, down = (fitted_tile(tile, problem, target) for tile in moe_tiles(wanted))
     shared = {"block_m": min(up["block_m"], down["block_m"])}
     return up | shared | {option: down[option.removeprefix("down_")] for option in DOWN_OPTIONS}

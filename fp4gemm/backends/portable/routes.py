@@ -17,7 +17,7 @@ from fp4gemm.backends.portable.builders import (
 from fp4gemm.backends.portable.chips import USUAL_COMPUTE_UNITS
 from fp4gemm.backends.portable.heuristics import complete_linear, complete_moe, linear_rule
 from fp4gemm.backends.portable.search import linear_candidates, moe_candidates, tile_variations
-from fp4gemm.backends.portable.tiles import DOWN_OPTIONS, TEAM_OPTIONS, TILE_OPTIONS
+from fp4gemm.backends.portable.tiles import DOWN_OPTIONS, LINEAR_OPTIONS, TILE_OPTIONS
 from fp4gemm.backends.route import Backend, Gradients, Route
 from fp4gemm.format.rotation import ROTATIONS
 from fp4gemm.problem import (
@@ -62,7 +62,7 @@ def _gemm_route(
         build=build,
         supports=_SUPPORTS | ANY_BIAS,
         limits=_side_limits,
-        options=_with_gfx950s("linear", name, {**TILE_OPTIONS, **TEAM_OPTIONS, **options}),
+        options=_with_gfx950s("linear", name, {**LINEAR_OPTIONS, **options}),
         complete=functools.partial(complete_linear, name),
         candidates=functools.partial(linear_candidates, name),
         variations=tile_variations,

@@ -12,14 +12,18 @@ from fp4gemm.problem import Problem, precision_of
 from fp4gemm.target import Target
 
 TILE_OPTIONS: dict[str, Sequence[int]] = {
-    "block_m": (8, 16, 32, 64, 128, 256),
-    "block_n": (16, 32, 48, 64, 128, 256),
+    "block_m": (16, 32, 64, 128, 256),
+    "block_n": (16, 32, 64, 128, 256),
     "block_k": (64, 128, 256, 512, 1024, 2048),
     "num_warps": (1, 2, 4, 8, 16),
     "num_stages": range(1, 7),
 }
-# With more than one team, the kernel's other K loop is taken. MoE has none.
-TEAM_OPTIONS = {"warps_k": (1, 2, 4, 8, 16)}
+# `linear` has a second K loop, for more than one team, which takes two more sizes.
+LINEAR_OPTIONS = TILE_OPTIONS | {
+    "warps_k": (1, 2, 4, 8),
+    "block_m": (8, *TILE_OPTIONS["block_m"]),
+    "block_n": sorted((48, *TILE_OPTIONS["block_n"])),
+}
 # The down GEMM shares block_m, and has its own of the others.
 DOWN_OPTIONS = {f"down_{option}": values for option, values in TILE_OPTIONS.items() if option != "block_m"}
 # For each thread. With more, the compiler spills.
@@ -50,7 +54,8 @@ def splits_x(problem: Problem) -> bool:
 def fitted_tile(wanted: Config, problem: Problem, target: Target) -> dict[str, Any]:
     """The tile itself if it fits. Otherwise its loop is shortened first, and then its sides."""
     tile = {option: wanted[option] for option in TILE_OPTIONS}
-    tile["block_m"], tile["block_n"] = max(tile["block_m"], 16), 1 << tile["block_n"].bit_length() - 1
+    for side in "block_m", "block_n":  # Only teams take the sizes in between.
+        tile[side] = max(16, 1 << (tile[side].bit_length() - 1))
     if not capability(target):
         # AMD's waves are twice as large. Triton prefetches into their registers, and fails at four stages.
         tile["num_warps"], tile["num_stages"] = min(tile["num_warps"], 8), min(tile["num_stages"], 2)
@@ -68,12 +73,9 @@ def fitted_tile(wanted: Config, problem: Problem, target: Target) -> dict[str, A
 
 
 def fitted_team_tile(wanted: Config, target: Target) -> dict[str, Any]:
-    """Registers are its limit. AMD's MMA takes 16 tokens at least, and its operands through shared memory."""
-    least_m, most_teams = (8, 16) if capability(target) else (16, 8)
-    block_m, block_n = min(max(wanted["block_m"], least_m), 32), min(wanted["block_n"], 64)
-    # Two steps of x and of the weights, the accumulators, and what is being decoded.
-    registers = 4 * block_m + block_n * (40 + block_m) // 32 + 40
-    return team_tile(block_m, block_n, min(wanted["warps_k"], most_teams, 16 if registers <= 128 else 8))
+    """Registers hold two steps of at most 16 tokens and 64 rows. AMD's MMA takes no fewer tokens."""
+    block_m = min(wanted["block_m"], 16) if capability(target) else 16
+    return team_tile(block_m, min(wanted["block_n"], 64), wanted["warps_k"])
 
 
 def _per_thread(tile: Config, columns: int) -> int:
