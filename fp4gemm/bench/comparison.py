@@ -21,6 +21,7 @@ from fp4gemm.routing.table.format import sizes_of
 from fp4gemm.target import Target, target_of
 from fp4gemm.testing.cases import Case, case_for, forget_cases
 from fp4gemm.testing.compiling import COMPILE_SECONDS, compile_trial
+from fp4gemm.testing.hard_values import HARD_VALUES, check_hard_case, with_hard_values
 from fp4gemm.testing.timing import REPEATS, time_cold, time_launches
 from fp4gemm.testing.workers import DEFAULT_JOBS, CallFailedError, Worker, WorkerPool
 
@@ -53,6 +54,8 @@ class Comparison:
     timeout: float = 60.0
     # Put the gfx950 clock's estimate beside each time of ours.
     estimates: bool = False
+    # Time ours on HARD_VALUES too.
+    hard_values: bool = False
     device: str = "cuda"
     # Runs first in each worker process.
     setup: Callable[[], object] | None = None
@@ -71,6 +74,8 @@ class Comparison:
         ]
         self._compile([entry for entries, _ in rows for entry in entries], progress)
         phases = {f"timing {index + 1}/{self.processes}": self._time for index in range(self.processes)}
+        if self.hard_values:
+            phases["timing hard values"] = self._time_hard_values
         if self.stages:
             phases["profiling"] = self._profile
         if self.estimates:
@@ -95,6 +100,11 @@ class Comparison:
                 record["runs"].setdefault(entry.contender, []).append(round(us, 3))
         sound = {name: runs for name, runs in record["runs"].items() if name not in record["failures"]}
         record["us"] = {name: statistics.median(runs) for name, runs in sound.items()}
+
+    def _time_hard_values(self, worker: Worker, entries: list[Entry], record: dict[str, Any]) -> None:
+        for entry in (entry for entry in entries if entry.contender in PRECISIONS):
+            if ratios := self._ask(worker, _hard_value_ratios, entry, record, self.repeats):
+                record.setdefault("hard_values", {})[entry.contender] = ratios
 
     def _profile(self, worker: Worker, entries: list[Entry], record: dict[str, Any]) -> None:
         for entry in (entry for entry in entries if entry.contender in OURS):
@@ -181,6 +191,17 @@ def _time_entry(entry: Entry, device: str, repeats: int) -> float:
 
         return floor_us(case, repeats)
     return time_cold(_checked_call(case, entry.contender), repeats)
+
+
+def _hard_value_ratios(entry: Entry, device: str, repeats: int) -> dict[str, float]:
+    """The time on each kind of hard values, over the time on normal ones."""
+    case, precision = case_for(entry.problem, device, entry.load), entry.problem.precision
+    clean, ratios = _time_entry(entry, device, repeats), {}
+    for name, change in HARD_VALUES.items():
+        hard = with_hard_values(case, change)
+        check_hard_case(hard, precision)
+        ratios[name] = time_cold(functools.partial(hard.run, hard.timed_x, precision, None), repeats) / clean
+    return ratios
 
 
 def _profile_entry(entry: Entry, device: str) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from rich.table import Table
 from fp4gemm.bench.comparison import FLOOR, OURS
 from fp4gemm.bench.peers import LIKE_FOR_LIKE
 from fp4gemm.routing.table.format import SIZE_NAMES
+from fp4gemm.testing.hard_values import HARD_VALUES
 
 RESULTS_VERSION = 1
 _BEST_PEER = "best peer"
@@ -109,6 +110,19 @@ def time_tables(results: dict[str, Any]) -> Iterator[Table]:
             )
         table.add_row("geomean", *map(figure, means.values()), *(figure(r, "x") for r in speedups.values()))
         yield table
+
+
+def hard_value_tables(results: dict[str, Any]) -> Iterator[Table]:
+    for title, records in groups(results).items():
+        table = plain_table(f"{title}, time on hard values over time on normal ones", "shape", *HARD_VALUES)
+        for record in records:
+            for precision, ratios in record.get("hard_values", {}).items():
+                table.add_row(
+                    f"{shape_of(record)} {precision}",
+                    *(figure(ratios.get(name), "x") for name in HARD_VALUES),
+                )
+        if table.row_count:
+            yield table
 
 
 def stage_tables(results: dict[str, Any]) -> Iterator[Table]:

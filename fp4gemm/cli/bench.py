@@ -43,6 +43,9 @@ def bench(
     tokens: Tokens = None,
     peers: Annotated[bool, typer.Option(help="Time the peers and the floor too.")] = True,
     stages: Annotated[bool, typer.Option("--stages", help="Also show the time of each launch.")] = False,
+    hard_values: Annotated[
+        bool, typer.Option("--hard-values", help="Also time ours on NaNs, dead rows and wide ranges.")
+    ] = False,
     processes: Annotated[int, typer.Option(min=1, help="Take the median of this many processes.")] = 1,
     repeats: Annotated[int, typer.Option(min=1, max=1000, help="Timed calls in each process.")] = REPEATS,
     jobs: Jobs = None,
@@ -72,7 +75,7 @@ def bench(
         ]
         contenders = [*ours, *(name for name, why in found.items() if not why)]
         comparison = Comparison(
-            contenders, repeats, processes, stages, jobs or DEFAULT_JOBS, timeout, arch == ARCH
+            contenders, repeats, processes, stages, jobs or DEFAULT_JOBS, timeout, arch == ARCH, hard_values
         )
         heading = _heading(comparison, {name: why for name, why in found.items() if why})
 
@@ -143,6 +146,12 @@ def _show_results(results: dict[str, Any]) -> None:
     method = f"cold cache, median of {results['repeats']} calls"
     method += f", median of {results['processes']} processes" * (results["processes"] > 1)
     show(f"{results['gpu']}; {results['versions']}; {method}\n")
-    for parts in report.time_tables, report.stage_tables, report.estimate_tables, report.notes:
+    for parts in (
+        report.time_tables,
+        report.hard_value_tables,
+        report.stage_tables,
+        report.estimate_tables,
+        report.notes,
+    ):
         for part in parts(results):
             show(part)

@@ -1,9 +1,10 @@
 """Random operands for a problem, its result by the definition, and the check of a result against that."""
 
+import copy
 import functools
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -45,6 +46,13 @@ class Case:
         self.routing = draw_routing(problem, load, random) if isinstance(problem, MoeProblem) else ()
         self._expected: dict[str, torch.Tensor] = {}
         self.first_fingerprint = self.fingerprint()
+
+    def with_operands(self, x: torch.Tensor, first_weight: MXFP4Tensor) -> Self:
+        other = copy.copy(self)
+        other.x, other.timed_x, other._expected = x, -x, {}
+        other.plain = first_weight, *self.plain[1:]
+        other.weights = _prepared(first_weight, self.problem), *self.weights[1:]
+        return other
 
     def run(
         self, x: torch.Tensor, precision: str, route: str | Choice | None, out: torch.Tensor | None = None
@@ -173,10 +181,12 @@ def _weights(problem: Problem, device: str) -> tuple[tuple[MXFP4Tensor, ...], tu
         plain = tuple(_random_weight(shape, shape[-1] ** -0.5, random) for shape in shapes)
     else:
         plain = (_random_weight((n, k), 1.0, random),)
+    return plain, tuple(_prepared(weight, problem) for weight in plain)
+
+
+def _prepared(weight: MXFP4Tensor, problem: Problem) -> MXFP4Tensor:
     # Rotated normal values are normal values, so the same bytes will do.
-    return plain, tuple(
-        replace(weight, rotation=problem.rotation).with_layout(problem.layout) for weight in plain
-    )
+    return replace(weight, rotation=problem.rotation).with_layout(problem.layout)
 
 
 def _random_weight(shape: tuple[int, ...], deviation: float, random: torch.Generator) -> MXFP4Tensor:

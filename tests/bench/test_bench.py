@@ -47,6 +47,12 @@ def test_times_ours_beside_the_peers_that_are_there_and_right(use_kernels):
     assert "cut short" not in output and not Path("b.json.partial").exists()
 
 
+def test_hard_values_are_checked_and_timed_against_normal_ones(use_kernels):
+    use_kernels("usual")
+    output = invoke("bench 4x64x256 8x64x64x5x3 --hard-values --no-peers --jobs 1")
+    assert cells(output, "4x64x256 a4w4") == cells(output, "8x64x64x5x3 a4w4") == ["1.00x"] * 4
+
+
 def test_a_stopped_run_keeps_its_finished_shapes_and_the_earlier_file(use_kernels, monkeypatch):
     use_kernels("usual")
     call = Worker.call

@@ -64,30 +64,6 @@ def print_moe_costs():
             print(f"moe {tokens}x{experts}x{inter}: {us:.0f} us, {scratch / 1e6:.0f} MB of scratch")
 
 
-def print_costs_of_hard_values():
-    x, weight = normal(256, 8192).cuda(), torch.randn(8192, 8192, device="cuda")
-
-    def us(x, weight, precision):
-        w = fp4gemm.quantize(weight).prepare()
-        return time_cold(lambda: fp4gemm.linear(x, w, precision=precision), 8)
-
-    def scaled(tensor, index, factor):
-        tensor = tensor.clone()
-        tensor[index] *= factor
-        return tensor
-
-    cases = {
-        "half the rows of x NaN": (scaled(x, slice(128), torch.nan), weight),
-        "a weight row times 1e-19": (x, scaled(weight, 5, 1e-19)),
-        "one wide token": (scaled(x, (3, slice(32)), 2.0**-40), weight),
-        "1% of weight rows wide": (x, scaled(weight, (slice(None, None, 100), slice(32)), 2.0**-40)),
-    }
-    for precision in "a4w4", "a8w4", "a16w4":
-        clean = us(x, weight, precision)
-        print(precision, {name: round(us(*case, precision) / clean, 2) for name, case in cases.items()})
-
-
 if __name__ == "__main__":
     print_errors()
     print_moe_costs()
-    print_costs_of_hard_values()
