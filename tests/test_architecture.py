@@ -83,7 +83,9 @@ def problem_for(arch, route):
     """One that the route takes."""
     sizes = LinearProblem(16, 256, 512) if route.op == "linear" else MoeProblem(16, 256, 512, 8, 2)
     layout = NATIVE_BACKENDS[arch].layout.name if route.form == "native" else "plain"
-    problem = replace(sizes, layout=layout, rounding=Rounding(ties="away"))
+    problem = replace(
+        sizes, precision=route.supports["precision"][0], layout=layout, rounding=Rounding(ties="away")
+    )
     assert route.declines(problem, named_target(arch)) is None
     return problem
 

@@ -18,12 +18,12 @@ import numpy as np
 
 from fp4gemm.backends.registry import named_target
 from fp4gemm.backends.sm90.cost_model import H100_COSTS, Costs, estimated_us
-from fp4gemm.backends.sm90.geometry.dense import DensePipeline, FusedPipeline
+from fp4gemm.backends.sm90.geometry.dense import DensePipeline, FusedPipeline, InPlacePipeline
 from fp4gemm.problem import LinearProblem
 
 TIMINGS = Path(__file__).with_name("h100_tilings.csv")
-PIPELINES = {"two_pass": DensePipeline, "split_k": FusedPipeline}
-_OPTIONS = ("block_m", "block_n", "splits", "groups_k", "resident", "steps", "stages")
+PIPELINES = {"two_pass": DensePipeline, "one_pass": InPlacePipeline, "split_k": FusedPipeline}
+_OPTIONS = ("block_m", "block_n", "splits", "groups_k", "resident", "steps", "stages", "ahead")
 _FOLDS = 4
 
 
@@ -36,7 +36,7 @@ class Timing(NamedTuple):
 
 def write_timings(results: Sequence[Path]) -> None:
     rows = [
-        {**shape, **tried, **tried["config"]}
+        {**shape, **tried, **tried["config"], "ahead": int(tried["config"].get("ahead", False))}
         for path in results
         for shape in json.loads(path.read_bytes())["results"]
         for tried in shape["candidates"]

@@ -54,7 +54,7 @@ class Runner:
     def supports(self, op, option, value):
         routes = routes_for(op, self.arch or "sm_90")
         route = next(route for route in routes if (route.name, route.form) == (self.name, self.form))
-        return value in route.supports.get(option, ())
+        return not {value, type(value)}.isdisjoint(route.supports.get(option, ()))
 
     def fit(self, n, k):
         """The nearest N and K that the route takes. tests/aiter asserts that hip_asm declines the rest."""
@@ -108,6 +108,7 @@ RUNNERS = {
     "moe": _runners(("two_stage",)),
 }
 if GPU_ARCH in (None, "sm_90"):
+    RUNNERS["linear"].append(Runner("gpu", "one_pass"))
     # sm_90's second down kernel, which the rule takes only for many tokens.
     RUNNERS["moe"].append(Runner("gpu", "two_stage", config={"down_turns": 0, "down_slabs": 2}))
 
@@ -134,6 +135,7 @@ def on_routes(
         and runner.name not in without
         and (needs is None or runner.supports(op, *needs))
         and only in (None, runner.name)
+        and (precisions or only or runner.supports(op, "precision", "a4w4"))
         and (both_layouts or runner.layout != "aiter")
     ]
     cases = [(runner,) for runner in runners]

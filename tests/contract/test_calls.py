@@ -1,5 +1,6 @@
 """What holds from one call to the next: bits, memory, compilation, graphs, streams and threads."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -45,6 +46,17 @@ class LinearCalls:
         return exact_linear(*args)
 
 
+class UnquantisedCalls(LinearCalls):
+    """For `one_pass`, which takes no other precision."""
+
+    op = staticmethod(functools.partial(fp4gemm.linear, precision="a16w4"))
+    problem = LinearProblem(M, N, K, "a16w4")
+
+    @staticmethod
+    def exact(args):
+        return exact_linear(*args, precision="a16w4")
+
+
 class MoeCalls:
     op = staticmethod(fp4gemm.moe)
     problem = MoeProblem(M, INTER, HIDDEN, EXPERTS, TOP_K)
@@ -68,8 +80,8 @@ def on_both_ops(**selection):
     """Runs a test, which takes `calls`, on the routes of `linear` and on those of `moe`."""
     cases = [
         pytest.param(calls, *case.values, id=f"{calls.problem.op}-{case.id}", marks=case.marks)
-        for calls in (LinearCalls, MoeCalls)
-        for case in on_routes(calls.problem.op, **selection).args[1]
+        for calls, only in ((LinearCalls, None), (UnquantisedCalls, "one_pass"), (MoeCalls, None))
+        for case in on_routes(calls.problem.op, only=only, **selection).args[1]
     ]
     return pytest.mark.parametrize(("calls", "route"), cases, indirect=["route"])
 
@@ -161,7 +173,7 @@ def test_no_rows_under_graph_capture(calls, route):
     placed = [route.put(arg) for arg in calls.draw(0)]
     graph, y = captured(lambda: route.launch(calls.op, *placed))
     graph.replay()
-    assert y.shape == (0, N if calls is LinearCalls else HIDDEN)
+    assert y.shape == (0, HIDDEN if calls is MoeCalls else N)
 
 
 @on_both_ops(places=["gpu"])

@@ -55,7 +55,7 @@ def test_memcheck_ragged_linear(route, precision):
         check_linear(route, normal(rows, k), random_weight(n, k), normal(n), precision=precision)
 
 
-@on_routes("linear", without=["hip_asm"], precisions=True)
+@on_routes("linear", without=["hip_asm"], precisions=True, needs=("dtype", torch.float16))
 def test_fp16_with_an_fp32_bias(route, precision):
     m, n, k = RAGGED
     x, bias = normal(m, k, dtype=torch.float16), 30 * torch.randn(n)

@@ -105,7 +105,7 @@ def test_the_ends_of_the_activations_range(route, precision, x_exponent, w_expon
     check_linear(route, x, scaled_weight(random_weight(N, K), w_exponent), precision=precision)
 
 
-@on_routes("linear", without=["hip_asm"], precisions=True)
+@on_routes("linear", without=["hip_asm"], precisions=True, needs=("dtype", torch.float16))
 @pytest.mark.parametrize(("x_exponent", "w_exponent"), [(-18, 20), (13, -22)], ids=["subnormal", "large"])
 def test_fp16_meets_weights_that_fp16_cannot_hold(route, precision, x_exponent, w_exponent):
     x = (torch.randn(M, K) * 2.0**x_exponent).half()

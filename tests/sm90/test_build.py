@@ -58,6 +58,24 @@ def test_wgmmas_have_their_type_and_overlap(route, operand, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("problem", "route"),
+    [
+        (dense(4096, 8192, 8192), None),
+        (dense(1024, 5120, 2880, precision="a16w4"), "one_pass"),
+        (dense(513, 5120, 2880, precision="a16w4", dtype=torch.float16), "two_pass"),
+        (MoeProblem(8192, 256, 7168, 257, 9, "a16w4", layout="hopper"), None),
+    ],
+)
+def test_the_rare_paths_cost_the_largest_tiles_nothing(problem, route, tmp_path):
+    """Small changes to them have made ptxas serialise every wgmma, spill, or give up uniform registers."""
+    gemms = [text for _, text in disassembled(problem, route, tmp_path) if "GMMA" in text]
+    assert gemms
+    for text in gemms:
+        assert 4 * text.count("WARPGROUP.DEPBAR") <= len(re.findall(r"[HQ]GMMA\.", text))
+        assert text.count("R2UR") < 45 and text.count("LDL") < 10
+
+
+@pytest.mark.parametrize(
     "config",
     [
         {"block_m": 256, "block_n": 128},
@@ -81,7 +99,7 @@ def test_the_rule_fits_any_dense_shape(route, precision):
         problem = dense(m, n, k, precision=precision)
 
         choice = fp4gemm.resolve(problem, "sm_90", route=route)
-        assert choice.route in ("direct", "split_k", "two_pass")
+        assert choice.route in ("direct", "split_k", "one_pass", "two_pass")
         assert choice.form == "native"
 
 
@@ -107,7 +125,8 @@ def test_many_tokens_store_rows_in_no_more_memory_than_sums(layer):
     few, many = (fp4gemm.resolve(MoeProblem(m, *layer, layout="hopper"), "sm_90").config for m in (512, 5120))
     assert few["down_turns"] > 0
     assert many["down_turns"] == 0
-    assert layer[3] / many["down_slabs"] <= few["down_turns"]
+    partial_bytes, sum_bytes = 2 + 1 / 16, 4
+    assert partial_bytes * layer[3] / many["down_slabs"] <= sum_bytes * few["down_turns"]
 
 
 def test_teams_are_refused_without_sums():

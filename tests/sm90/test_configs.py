@@ -10,7 +10,7 @@ from fp4gemm import Choice, LinearProblem, MoeProblem, MXFP4Tensor
 from fp4gemm.backends.registry import named_target
 from fp4gemm.backends.sm90.routes import SM90
 from fp4gemm.format.rotation import ROTATIONS
-from tests.contract.cases import exact_linear
+from tests.contract.cases import Layer, exact_linear, exact_moe, random_layer
 from tests.support import excess_error
 
 on_hopper = pytest.mark.skipif(
@@ -54,14 +54,16 @@ def tokens_with_wide_rows(m, k, dtype):
 
 
 @pytest.mark.parametrize("seed", range(24))
-@pytest.mark.parametrize("name", ["direct", "split_k", "two_pass"])
+@pytest.mark.parametrize("name", ["direct", "split_k", "one_pass", "two_pass"])
 def test_any_dense_config_is_right_memcheck(name, seed):
-    draw, (precision, dtype) = random.Random(seed), PRECISIONS[seed % 6]
+    draw, (precision, dtype), rotation = random.Random(seed), PRECISIONS[seed % 6], ROTATIONS[seed // 6 % 2]
+    if name == "one_pass":
+        precision, dtype, rotation = "a16w4", torch.bfloat16, None
     m, n, k = draw.choice([3, 21, 300, 1100]), draw.choice([77, 2113]), 32 * draw.choice([3, 37, 91])
     choice = random_choice(name, LinearProblem(m, n, k, precision, dtype, "hopper"), draw)
     x, w, bias = (
         tokens_with_wide_rows(m, k, dtype),
-        weight_with_wide_rows(n, k, rotation=ROTATIONS[seed // 6 % 2]),
+        weight_with_wide_rows(n, k, rotation=rotation),
         torch.randn(n, device="cuda"),
     )
     y = fp4gemm.linear(x, w.prepare(), bias, precision=precision, route=choice)
@@ -75,6 +77,34 @@ def test_a_tile_of_two_slices_with_a_short_last_batch(block_m, precision):
     choice = Choice("two_pass", {"block_m": block_m, "block_n": 64, "steps": 2})
     y = fp4gemm.linear(x, w.prepare(), precision=precision, route=choice)
     assert excess_error(y, exact_linear(x, w, precision=precision)) < 1e-4
+
+
+@pytest.mark.parametrize("block_m", [176, 272, 352])
+@pytest.mark.parametrize("m", [130, 500, 3001])
+def test_one_pass_with_tiles_that_overlap_or_overhang(block_m, m):
+    x, w = tokens_with_wide_rows(m, 608, torch.bfloat16), weight_with_wide_rows(2113, 608)
+    y = fp4gemm.linear(
+        x, w.prepare(), precision="a16w4", route=Choice("one_pass", {"block_m": block_m, "block_n": 128})
+    )
+    assert excess_error(y, exact_linear(x, w, precision="a16w4")) < 1e-4
+
+
+def test_experts_that_cancel_show_fp16_partials_and_not_fp32_ones():
+    """Two equal experts, weighted 1 and -0.99. Their biases make them round differently."""
+    layer = random_layer(64, experts=2, device="cuda")
+    (codes, scales), (down_codes, down_scales) = layer.gate_up.to_packed(), layer.down.to_packed()
+    codes[1], scales[1], down_codes[1], down_scales[1] = codes[0], scales[0], down_codes[0], down_scales[0]
+    bias = torch.randn(2, layer.x.shape[1], device="cuda") / 100
+    routing = torch.tensor([[1, -0.99]] * 64, device="cuda"), torch.tensor([[0, 1]] * 64, device="cuda")
+    layer = Layer(layer.x.cuda(), layer.gate_up, layer.down, *routing)
+    exact = exact_moe(layer, down_bias=bias)
+
+    def error(fp32):
+        route = Choice("two_stage", {"down_turns": 0, "fp32_partials": fp32})
+        banks = layer.gate_up.prepare(), layer.down.prepare()
+        return excess_error(fp4gemm.moe(layer.x, *banks, *routing, down_bias=bias, route=route), exact)
+
+    assert error(True) < 1e-3 < error(False) < 2**-11 / 0.01
 
 
 def test_chunks_give_the_bits_of_separate_calls():

@@ -27,6 +27,9 @@ def words_of(struct, source):
     ]
     for kind, pointer, names in re.findall(r"^  (?:const )?(\w+)(?:<\w+>)?(\*?) ([\w, ]+);", members, re.M):
         for name in names.split(", "):
+            if kind == "TensorMap":
+                yield from (f"{name}.{word}" for word in range(16))
+                continue
             inner = [""] if pointer or kind == "i64" else [f".{word}" for word in words_of(kind, HEADERS)]
             yield from (name + word for word in inner)
 
@@ -40,6 +43,9 @@ def record(monkeypatch):
         names = [*words_of("Arguments", (SOURCES / f"{spec.name}.cu").read_text())]
         constants = dict(re.findall(r"(\w+) = (?:Type::)?(\w+);", spec.config))
         constants = {name: int(value) if value.isdigit() else value for name, value in constants.items()}
+
+        if "x.0" in names:  # the map's alignment pads the struct
+            names += [f"padding.{word}" for word in range(-len(names) % 8)]
 
         def launch(*words):
             named = {name.removeprefix("in."): word for name, word in zip(names, words, strict=True)}
@@ -87,7 +93,12 @@ def bytes_indexed(launch):
         sizes["sums"] = 4 * launch.N * launch.TURNS * M
     if launch.name == "moe_down_rows":
         block_n = 64 * launch.GROUPS_N
-        sizes["results"] = 4 * sorted_rows * ceil_div(ceil_div(launch.N, block_n), launch.SLABS) * block_n
+        results = 8 * ceil_div(sorted_rows, 8) * ceil_div(ceil_div(launch.N, block_n), launch.SLABS) * block_n
+        fp32 = launch.FP32_PARTIALS == "true"
+        sizes |= {
+            "partials.values": results * (4 if fp32 else 2),
+            "partials.scales": 0 if fp32 else results // 16,
+        }
     return {name: size for name, size in sizes.items() if name in launch.words}
 
 
@@ -127,8 +138,23 @@ def test_a_dense_launch(record, name, precision):
         check_scratch(launches, allocated)
 
 
+def test_one_pass_is_given_x_where_it_lies(record, monkeypatch):
+    monkeypatch.setattr(dense, "panel_map", lambda *shape: lambda address: [address, *shape, *[0] * 12])
+    x, w, bias, out = normal(M, K), random_weight(N, K).with_layout("hopper"), normal(N), normal(M, N)
+    problem = LinearProblem(M, N, K, "a16w4", layout="hopper", bias=bias.dtype)
+    (launch,), allocated = record("one_pass", problem, {}, LinearOperands(x, w, bias), out)
+    tensors = {"x.0": x, "weights.pieces": w.data, "weights.rows": w.scales, "bias": bias, "y": out}
+    zeros = {name: 0 for name in launch.words if name.startswith(("x.", "padding.")) and name != "x.0"}
+    check_operands(launch, tensors, zeros | {"x.1": M, "x.2": K, "x.3": launch.BLOCK_M, "tokens": M})
+    assert allocated == 0
+
+
 @pytest.mark.parametrize("precision", ["a4w4", "a8w4", "a16w4"])
-@pytest.mark.parametrize("given", [{}, {"down_turns": 0, "down_slabs": 2}], ids=["sums", "rows"])
+@pytest.mark.parametrize(
+    "given",
+    [{}, {"down_turns": 0, "down_slabs": 2}, {"down_turns": 0, "fp32_partials": True}],
+    ids=["sums", "rows", "fp32 rows"],
+)
 def test_the_launches_of_a_moe_layer(record, given, precision):
     x, *banks, weights, ids = random_layer(M, EXPERTS, K, N, TOP_K)
     banks, out = [bank.with_layout("hopper") for bank in banks], normal(M, K)

@@ -24,7 +24,7 @@ def test_the_rule_takes_the_route_that_was_measured_faster():
     for problem, timings in fit_sm90.by_problem(TIMINGS).items():
         best = {timing.route: timing.us for timing in sorted(timings, key=lambda timing: -timing.us)}
         route = decide(problem, named_target("sm_90"), ()).route.name
-        if len(best) == 2 and route != "direct":
+        if len(best) > 1 and route != "direct":
             losses.append(best[route] / min(best.values()))
     assert len(losses) > 15
     assert statistics.geometric_mean(losses) < 1.02
@@ -56,7 +56,7 @@ def test_a_layer_needs_few_configs_and_no_size_loses_much_by_that():
 
 
 def test_the_shortlist_adds_only_what_some_size_needs():
-    us = np.array([[1, 1.05, 2, np.inf], [2, 1, 1, 2], [2, 2, 1.05, 1.05], [2, 2, 2, 1]])
+    us = np.array([[1, 1.02, 2, np.inf], [2, 1, 1, 2], [2, 2, 1.02, 1.02], [2, 2, 2, 1]])
     work = np.ones_like(us)
     assert shortlisted(us, work, 0) == [0, 0, 2, 2]
     work[2, 3] = 1.25

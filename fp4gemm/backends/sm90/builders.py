@@ -19,6 +19,12 @@ def build_split_k(problem: LinearProblem, target: Target, **config: Any) -> Line
     return build_hopper_split_k(problem, target, **config)
 
 
+def build_one_pass(problem: LinearProblem, target: Target, **config: Any) -> LinearLauncher:
+    from fp4gemm.backends.sm90.launchers.dense import build_hopper_one_pass
+
+    return build_hopper_one_pass(problem, target, **config)
+
+
 def build_two_pass(problem: LinearProblem, target: Target, **config: Any) -> LinearLauncher:
     from fp4gemm.backends.sm90.launchers.dense import build_hopper_two_pass
 
@@ -34,12 +40,18 @@ def build_two_stage(problem: MoeProblem, target: Target, **config: Any) -> MoeLa
 def compile_route(name: str, problem: Problem, config: Config) -> dict[str, bytes]:
     """The machine code of each kernel that a route launches with a complete config. This needs no GPU."""
     from fp4gemm.backends.sm90.compiler import compile_cubin
-    from fp4gemm.backends.sm90.launchers.dense import direct_specs, split_k_specs, two_pass_specs
+    from fp4gemm.backends.sm90.launchers.dense import (
+        direct_specs,
+        one_pass_specs,
+        split_k_specs,
+        two_pass_specs,
+    )
     from fp4gemm.backends.sm90.launchers.moe import two_stage_specs
 
     specs: dict[str, Any] = {
         "direct": direct_specs,
         "split_k": split_k_specs,
+        "one_pass": one_pass_specs,
         "two_pass": two_pass_specs,
         "two_stage": two_stage_specs,
     }

@@ -5,7 +5,7 @@ It ranks tilings well, and is no prediction of a time. `python -m fp4gemm.tune.f
 
 from typing import NamedTuple
 
-from fp4gemm.backends.sm90.geometry.dense import DensePipeline, FusedPipeline
+from fp4gemm.backends.sm90.geometry.dense import DensePipeline, FusedPipeline, InPlacePipeline
 from fp4gemm.backends.sm90.layout import STEP
 from fp4gemm.format.layouts import ceil_div
 from fp4gemm.problem import LinearProblem
@@ -29,6 +29,11 @@ class Costs(NamedTuple):
     decode_shared: float = 0.0745
     token_shared: float = 0.000786
     decode_16_bit_ratio: float = 1.63
+    # one_pass: decoding in k's own order over decoding to FP8, and a step without `ahead` over one with.
+    decode_in_order_ratio: float = 2.6
+    not_ahead_ratio: float = 1.03
+    # A token's step in FP8 when the tensor cores never idle.
+    token_peak: float = 0.0012
     # Bytes a microsecond from L2 to one SM, with the rest idle and with all busy.
     l2_rate_idle: float = 98_300
     l2_rate_busy: float = 89_800
@@ -40,6 +45,8 @@ class Costs(NamedTuple):
     two_pass_start: float = 6.04
     two_pass_value: float = 1.53e-6
     two_pass_memory_start: float = 6.27
+    # one_pass: until its first tokens.
+    one_pass_start: float = 5.0
     # Megabytes a microsecond from memory: in all, and to one block.
     memory_rate: float = 2.66
     block_memory_rate: float = 0.0735
@@ -71,6 +78,9 @@ def estimated_us(
         preparing = costs.fused_run * pipeline.warp_runs * pipeline.groups * neighbours
         compute = costs.fused_start + waves * (k_loop + preparing)
         memory += costs.fused_memory_start
+    elif isinstance(pipeline, InPlacePipeline):
+        compute = costs.one_pass_start + waves * k_loop * (1 if pipeline.ahead else costs.not_ahead_ratio)
+        memory += costs.fused_memory_start
     else:
         compute = costs.two_pass_start + costs.two_pass_value * problem.m * problem.k + waves * k_loop
         memory += costs.two_pass_memory_start
@@ -85,8 +95,14 @@ def _step_us(pipeline: DensePipeline, neighbours: int, busy_share: float, costs:
     """A step is bound by one warpgroup's latency, by the SM's throughput, or by L2."""
     # In 16 bits, decoding takes longer and the tensor cores run at half the rate.
     decode, tokens = 1 if pipeline.fp8 else costs.decode_16_bit_ratio, pipeline.width * pipeline.operand_bytes
+    if isinstance(pipeline, InPlacePipeline):
+        decode = costs.decode_in_order_ratio
     alone = costs.decode_alone * decode + costs.token_alone * tokens + costs.stage_wait / pipeline.steps
-    shared = pipeline.groups * neighbours * (costs.decode_shared * decode + costs.token_shared * tokens)
+    shared = (
+        pipeline.groups
+        * neighbours
+        * max(costs.decode_shared * decode + costs.token_shared * tokens, costs.token_peak * tokens)
+    )
     token_bytes = 0 if isinstance(pipeline, FusedPipeline) else pipeline.groups_k * STEP * tokens
     l2_rate = costs.l2_rate_idle + (costs.l2_rate_busy - costs.l2_rate_idle) * busy_share
     return max(

@@ -13,18 +13,19 @@ from fp4gemm.backends.sm90.cost_model import estimated_us
 from fp4gemm.backends.sm90.geometry.dense import (
     DensePipeline,
     FusedPipeline,
+    InPlacePipeline,
 )
 from fp4gemm.backends.sm90.geometry.pipeline import Pipeline
 from fp4gemm.backends.sm90.layout import STEP
 from fp4gemm.backends.sm90.shortlist import shortlisted
 from fp4gemm.backends.sm90.tilings import split_k_tilings, two_pass_tilings
 from fp4gemm.format.layouts import ceil_div, round_up
-from fp4gemm.problem import LinearProblem
+from fp4gemm.problem import LinearProblem, precision_of
 from fp4gemm.target import Target
 
 # A config, or part of one, as a cache's key.
 Options = tuple[tuple[str, Any], ...]
-# Which route: DensePipeline for two_pass, FusedPipeline for split_k.
+# Which route: DensePipeline for two_pass, InPlacePipeline for one_pass, FusedPipeline for split_k.
 Role = type[DensePipeline]
 
 # About what an H100's memory delivers in a clock.
@@ -33,12 +34,16 @@ _MEMORY_PACE = 1500
 _USEFUL_WEIGHT_BYTES = 72 * 1024
 # Up to here, starting and reading the weights hide most of what padded products cost.
 _FREE_PADDING_TOKENS = 512
+# Up to here, two_pass's copy of unquantised x costs no more than one_pass's slower decoding.
+_MOST_COPIED_TOKENS = 512
 _WHOLE_TILE = {"block_m": 64, "block_n": 64, "splits": 1, "groups_k": 1, "resident": 1}
 
 
 def linear_rule(problem: LinearProblem, target: Target) -> Sequence[str]:
     if problem.m <= 32 and problem.k <= 1024 and problem.n <= 8192:
         return ("direct",)
+    if problem.m > _MOST_COPIED_TOKENS and not precision_of(problem).quantizes:
+        return ("one_pass", "two_pass", "direct")
     fused, two_launches = (
         _pick(_bucketed(problem), target, role, ())[0] for role in (FusedPipeline, DensePipeline)
     )
@@ -82,6 +87,10 @@ def complete_direct(given: Config, problem: LinearProblem, target: Target) -> Co
 
 def complete_split_k(given: Config, problem: LinearProblem, target: Target) -> Config:
     return _pick(_bucketed(problem), target, FusedPipeline, tuple(given.items()))[1]
+
+
+def complete_one_pass(given: Config, problem: LinearProblem, target: Target) -> Config:
+    return _pick(_bucketed(problem), target, InPlacePipeline, tuple(given.items()))[1]
 
 
 def complete_two_pass(given: Config, problem: LinearProblem, target: Target) -> Config:
@@ -153,9 +162,9 @@ def _as_options(tiling: Config, given: Options = ()) -> Options:
 
 def _tilings(problem: LinearProblem, target: Target, role: Role) -> Iterator[Config]:
     """Some that fit any shape, then those that suit this one."""
-    if role is DensePipeline:
+    if role is not FusedPipeline:
         yield {"block_m": smallest_holding(problem.m, (8, 16, 32, 64))}
-        yield from two_pass_tilings(problem, target)
+        yield from two_pass_tilings(problem, target, role.most_tokens)
         return
     for block_m in 16, 8, 1:
         yield {
@@ -182,7 +191,9 @@ def _load_options(problem: LinearProblem, block_m: int, role: Role) -> Config:
 def _with_loop(options: Options, problem: LinearProblem, role: Role) -> tuple[Config, DensePipeline, float]:
     """A tiling with its K loop and ring, none of which depends on M or N, and a penalty for a bad fit."""
     tiling = dict(options)
-    rest = {"ahead": False, "fp8": True} | ({"batch": 1} if role is DensePipeline else {})
+    rest = ({} if role is InPlacePipeline else {"fp8": True}) | (
+        {} if role is FusedPipeline else {"batch": 1}
+    )
 
     # Longer batches wait less often, but start later, and may have to be padded.
     steps = ceil_div(problem.k, STEP * tiling["groups_k"] * tiling["splits"])
@@ -191,7 +202,12 @@ def _with_loop(options: Options, problem: LinearProblem, role: Role) -> tuple[Co
         for n in ((4, 3, 2) if tiling["block_m"] > 64 else (2,))
         if steps >= 4 * n and -steps % n <= steps // 16
     ]
-    configs = ({**tiling, "steps": length, **rest, **tiling} for length in (*lengths, 1))
+    # Decoding in k's own order takes long enough that it pays to start it early.
+    loops = [(1, True)] if role is InPlacePipeline else [(length, False) for length in lengths]
+    configs = (
+        {**tiling, "steps": length, "ahead": ahead, **rest, **tiling}
+        for length, ahead in (*loops, (1, False))
+    )
     config = first_sound(configs, lambda config: role.of(problem, problem.k, config))
     pipeline = role.of(problem, problem.k, config)
     stage_weight_bytes = pipeline.stage_weight_bytes * pipeline.resident

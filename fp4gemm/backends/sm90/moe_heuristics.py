@@ -32,9 +32,10 @@ def complete_two_stage(given: Config, problem: MoeProblem, target: Target) -> Co
 
     # Enough slabs that the rows take no more memory than the sums would.
     column_tiles = ceil_div(problem.k, config["down_block_n"])
-    slabs = ceil_div(column_tiles, max(column_tiles * turns // problem.top_k, 1))
+    fp32 = given.get("fp32_partials", False)
+    slabs = ceil_div(column_tiles, max(column_tiles * turns * (1 if fp32 else 2) // problem.top_k, 1))
     slabs = given.get("down_slabs", 1 if config["down_turns"] else min(slabs, MOST_SLABS))
-    return {**config, "down_slabs": slabs, "chunk": chunk}
+    return {**config, "down_slabs": slabs, "fp32_partials": fp32, "chunk": chunk}
 
 
 def _blocks(given: Config, problem: MoeProblem, target: Target) -> Config:

@@ -2,10 +2,13 @@
 
 import functools
 
+import torch
+
 from fp4gemm.activation import GeGLU, ReLU2, SwiGLU
 from fp4gemm.backends.route import Backend, Config, Route
 from fp4gemm.backends.sm90.builders import (
     build_direct,
+    build_one_pass,
     build_split_k,
     build_two_pass,
     build_two_stage,
@@ -14,6 +17,7 @@ from fp4gemm.backends.sm90.builders import (
 from fp4gemm.backends.sm90.geometry.dense import (
     DensePipeline,
     FusedPipeline,
+    InPlacePipeline,
     direct_fault,
 )
 from fp4gemm.backends.sm90.geometry.moe import down_pipeline, gate_up_pipeline
@@ -21,6 +25,7 @@ from fp4gemm.backends.sm90.geometry.pipeline import MOST_STAGES
 from fp4gemm.backends.sm90.layout import HOPPER
 from fp4gemm.backends.sm90.linear_heuristics import (
     complete_direct,
+    complete_one_pass,
     complete_split_k,
     complete_two_pass,
     linear_rule,
@@ -29,12 +34,13 @@ from fp4gemm.backends.sm90.moe_heuristics import MOST_SLABS, complete_two_stage
 from fp4gemm.backends.sm90.search import (
     direct_candidates,
     direct_variations,
+    one_pass_variations,
     split_k_variations,
     two_pass_variations,
     two_stage_candidates,
     two_stage_variations,
 )
-from fp4gemm.backends.sm90.tilings import split_k_tilings, two_pass_tilings
+from fp4gemm.backends.sm90.tilings import one_pass_tilings, split_k_tilings, two_pass_tilings
 from fp4gemm.format.rotation import ROTATIONS
 from fp4gemm.problem import (
     ANY_BIAS,
@@ -74,13 +80,17 @@ _DENSE_WGMMA_OPTIONS = {
     "groups_k": range(1, 5),
     "splits": range(1, 9),
     "pace": range(10_001),
-    "fp8": _FLAG,
 }
-_SPLIT_K_OPTIONS = {"block_m": (1, 2, 4, 8, 16, 32, 48, 64), **_DENSE_WGMMA_OPTIONS}
-_TWO_PASS_OPTIONS = {
-    "block_m": (*_WGMMA_WIDTHS, *range(176, 257, 16)),
+_SPLIT_K_OPTIONS = {"block_m": (1, 2, 4, 8, 16, 32, 48, 64), **_DENSE_WGMMA_OPTIONS, "fp8": _FLAG}
+_ONE_PASS_OPTIONS = {
+    "block_m": (*_WGMMA_WIDTHS, *range(176, InPlacePipeline.most_tokens + 1, 16)),
     **_DENSE_WGMMA_OPTIONS,
     "batch": (1, 2),
+}
+_TWO_PASS_OPTIONS = {
+    **_ONE_PASS_OPTIONS,
+    "block_m": (*_WGMMA_WIDTHS, *range(176, DensePipeline.most_tokens + 1, 16)),
+    "fp8": _FLAG,
     "staging_threads": (128, 256, 512, 1024),
     "share_sm": _FLAG,
 }
@@ -91,6 +101,7 @@ _TWO_STAGE_OPTIONS = {
     "down_teams": range(1, 5),
     "down_turns": range(9),
     "down_slabs": range(1, MOST_SLABS + 1),
+    "fp32_partials": _FLAG,
     "sort_threads": (256, 512, 1024),
     "chunk": range(256, CHUNK_TOKENS + 1, 256),
     "fp8": _FLAG,
@@ -154,6 +165,20 @@ SPLIT_K = Route(
     variations=split_k_variations,
     precompile=functools.partial(compile_route, "split_k"),
 )
+ONE_PASS = Route(
+    op="linear",
+    name="one_pass",
+    build=build_one_pass,
+    supports=_SUPPORTS
+    | ANY_BIAS
+    | {"precision": ("a16w4",), "dtype": (torch.bfloat16,), "rotation": (None,)},
+    options=_ONE_PASS_OPTIONS,
+    complete=complete_one_pass,
+    rejects=_rejects_two_pass,
+    candidates=one_pass_tilings,
+    variations=one_pass_variations,
+    precompile=functools.partial(compile_route, "one_pass"),
+)
 TWO_PASS = Route(
     op="linear",
     name="two_pass",
@@ -182,7 +207,7 @@ TWO_STAGE = Route(
 )
 
 SM90 = Backend(
-    routes=(DIRECT, SPLIT_K, TWO_PASS, TWO_STAGE),
+    routes=(DIRECT, SPLIT_K, ONE_PASS, TWO_PASS, TWO_STAGE),
     rules={"linear": linear_rule, "moe": lambda problem, target: ("two_stage",)},
     layout=HOPPER,
     compute_units=132,

@@ -47,11 +47,15 @@ def split_k_variations(config: Config, problem: LinearProblem, target: Target) -
     yield {**config, "evict": not config["evict"]}
 
 
-def two_pass_variations(config: Config, problem: LinearProblem, target: Target) -> Iterator[Config]:
+def one_pass_variations(config: Config, problem: LinearProblem, target: Target) -> Iterator[Config]:
     yield from split_k_variations(config, problem, target)
     free = {name: value for name, value in config.items() if name != "stages"}
     for steps, batch in (3, 1), (4, 1), (1, 2), (2, 2):
         yield {**free, "steps": steps, "batch": batch, "ahead": False}
+
+
+def two_pass_variations(config: Config, problem: LinearProblem, target: Target) -> Iterator[Config]:
+    yield from one_pass_variations(config, problem, target)
     for threads in 256, 512, 1024:
         yield {**config, "staging_threads": threads}
     yield {**config, "share_sm": not config["share_sm"]}

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-# No size may take more than this times its best. Over all sizes that loses about 1%.
-MOST_LOSS = 1.08
+# No size may take more than this times its best.
+MOST_LOSS = 1.03
 # Nor may sharing raise its work, padding and idle SMs included, to this times its products.
 _MOST_WORK = 1.2
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from fp4gemm.backends.route import Config
+from fp4gemm.backends.sm90.geometry.dense import DensePipeline, InPlacePipeline
 from fp4gemm.backends.sm90.layout import STEP
 from fp4gemm.format.layouts import ceil_div, round_up
 from fp4gemm.problem import LinearProblem
@@ -30,18 +31,24 @@ def split_k_tilings(problem: LinearProblem, target: Target) -> Iterator[Config]:
             }
 
 
-def _token_tiles(m: int) -> set[int]:
+def _token_tiles(m: int, widest: int) -> set[int]:
     """Widths that cut m tokens into even tiles, with little to spare: the largest few, and all from 128."""
     most = max(ceil_div(m, 128), 8)
-    counts = (tiles for width in range(16, 257, 16) if (tiles := ceil_div(m, width)) <= most)
+    counts = (tiles for width in range(16, widest + 1, 16) if (tiles := ceil_div(m, width)) <= most)
     widths = sorted({8 if m <= 8 else round_up(ceil_div(m, tiles), 16) for tiles in counts})
     return {*widths[-4 if m > 64 else -2 if m > 16 else -1 :], *(width for width in widths if width >= 128)}
 
 
-def two_pass_tilings(problem: LinearProblem, target: Target) -> Iterator[Config]:
+def one_pass_tilings(problem: LinearProblem, target: Target) -> Iterator[Config]:
+    return two_pass_tilings(problem, target, InPlacePipeline.most_tokens)
+
+
+def two_pass_tilings(
+    problem: LinearProblem, target: Target, widest: int = DensePipeline.most_tokens
+) -> Iterator[Config]:
     steps = ceil_div(problem.k, STEP)
     for block_m, block_n, splits in itertools.product(
-        _token_tiles(problem.m), (64, 128, 192, 256), (1, 2, 3, 4, 8)
+        _token_tiles(problem.m, widest), (64, 128, 192, 256), (1, 2, 3, 4, 8)
     ):
         blocks = ceil_div(problem.m, block_m) * ceil_div(problem.n, block_n) * splits
         too_few = blocks < target.compute_units * 0.45 and block_n > 64

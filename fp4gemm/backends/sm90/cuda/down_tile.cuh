@@ -94,30 +94,22 @@ DEVICE int warp_column(int column_tile, int team_warp) { return (column_tile * T
 // Multiplies a warp's columns of the ring's next tile, and calls `finish(count, fragment_of)` with the
 // results.
 template <typename Finish>
-DEVICE void multiply_job(const DownInputs& in, Ring& ring, int team_warp, int column_tile,
+DEVICE void multiply_job(const DownInputs& in, Ring& ring, int warp, int column_tile,
                          const EpilogueMetadata& metadata, Finish finish) {
+  const int team_warp = u32(warp) % TEAM_WARPS;
   ring.wait_until_full();
   const int count = __shfl_sync(ALL_LANES, metadata.tile.count, 0);
   const i64 strip = strip_of(metadata.tile.expert, column_tile, team_warp / 2);
   const BiasPair<BIAS> bias(in.bias, strip * STRIP_ROWS, team_warp % 2 * 16 + lane_id() / 4 * 2, STRIP_ROWS);
-  const RowInfo rows =
-      warp_column(column_tile, team_warp) < N ? metadata.rows[team_warp][lane_id() / 4] : RowInfo{};
+  auto row_info = [&](int team_warp, int pair) {
+    return warp_column(column_tile, team_warp) < N ? metadata.rows[team_warp][pair] : RowInfo{};
+  };
+  const RowInfo rows = row_info(team_warp, lane_id() / 4);
+  // Each warp reads the whole warpgroup's flags, since tiles are too short to afford a barrier.
+  const bool has_wide_rows =
+      __any_sync(ALL_LANES, row_info(team_warp / 4 * 4 + lane_id() / 8, lane_id() % 8).has_wide());
   auto row_of = [&](int token) { return metadata.tile.first_row + token; };
-  WarpTile tile{in.weights, in.prepared, strip, rows, team_warp, count, row_of};
-  tile.multiply_narrowest(ring);
-  tile.to_true_values(metadata, count);
+  WarpTile tile{{}, in.weights, in.prepared, strip, rows, {u32(warp), 0}, count, row_of};
+  tile.template compute<true>(ring, metadata, has_wide_rows);
   finish(count, [&](int i) { return bias.added_to(tile.fragment(i)); });
-}
-
-// Calls `use(fragment, whole)` for the fragments that hold `count` tokens; `whole` if all its tokens are
-// wanted.
-template <typename Use>
-DEVICE void for_each_fragment(int count, int wanted, Use use) {
-  for_each_run(count, [&](int first, int end) {
-    if (8 * end <= wanted) {
-      UNROLL for (int i = first; i < end; i++) use(i, true);
-    } else {
-      UNROLL for (int i = first; i < end; i++) use(i, false);
-    }
-  });
 }

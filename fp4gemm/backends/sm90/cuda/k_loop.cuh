@@ -10,7 +10,39 @@
 constexpr int BATCH_STEPS = BATCH * GROUP_STEPS, BATCHES = TILE_STAGES / BATCH;
 // The steps of a tile's last batch that lie inside K, if they are the same for every warpgroup.
 constexpr int LAST_BATCH_STEPS = SPLITS * GROUPS_K == 1 ? STEPS - (BATCHES - 1) * BATCH_STEPS : BATCH_STEPS;
-constexpr int STEP_MMAS = 4 * PANELS_PER_STEP;
+constexpr int STEP_MMAS = 4 * PANELS_PER_STEP, FRAGMENTS = BLOCK_M / 8;
+
+// A consumer warp's share of a tile: GROUP_STEPS steps of each stage, of half a strip.
+struct WarpSteps {
+  u32 warp;
+  int first_step;
+
+  // What a rare path derives from this copy is worked out there, and holds no register in the fast one.
+  DEVICE WarpSteps unhoistable() const { return {__shfl_sync(ALL_LANES, warp, 0), first_step}; }
+
+  DEVICE int half() const { return warp % 2; }
+  DEVICE int in_stage(int index) const {
+    return (GROUPS_K > 1 ? warp / 4 / GROUPS_N * GROUP_STEPS : 0) + index;
+  }
+  DEVICE int step(int stage, int index) const { return first_step + stage * STAGE_STEPS + in_stage(index); }
+
+  DEVICE const u8* piece(const Ring& ring, int slot, int index) const {
+    const u32 strip = ring.weights(slot) + warp / 2 % (2 * GROUPS_N) * STRIP_STAGE_BYTES;
+    return shared_pointer<u8>(strip + in_stage(index) * PIECE_BYTES);
+  }
+  DEVICE u32 tokens(const Ring& ring, int slot, int index) const {
+    return ring.tokens(slot) + in_stage(index) * PANELS_PER_STEP * PANEL_BYTES;
+  }
+};
+
+// A lane's share of a warp's 16 columns x BLOCK_M tokens.
+struct Accumulators {
+  float acc[4 * FRAGMENTS];  // a K loop clears those that it uses
+
+  DEVICE Accumulators() { UNROLL for (float& value : acc) asm("" : "=f"(value)); }
+
+  DEVICE float4 fragment(int i) const { return {acc[4 * i], acc[4 * i + 1], acc[4 * i + 2], acc[4 * i + 3]}; }
+};
 
 // The decoded weights of one batch, and the slots that it holds.
 struct Batch {
@@ -18,6 +50,10 @@ struct Batch {
   int slots[BATCH];
   int token_slots[BATCH];
 };
+
+DEVICE void pin(u32 (&fragments)[STEP_MMAS][4]) {
+  UNROLL for (int i = 0; i < 4 * STEP_MMAS; i++) pin(fragments[i / 4][i % 4]);
+}
 
 // Decodes a lane's block of one row into that row's half of each fragment.
 DEVICE void decode_row(u32 (&fragments)[STEP_MMAS][4], int row, const Octet& codes, u32 exponent) {
@@ -36,6 +72,37 @@ DEVICE void decode_row(u32 (&fragments)[STEP_MMAS][4], int row, const Octet& cod
   }
 }
 
+// The same for x as the caller has it, in k's own order. So a lane needs a part of each of the row's four
+// blocks. `codes` and `scale` are of the lane's own block. bf16 holds any scale, so nothing is normalised.
+DEVICE void decode_row_in_order(u32 (&fragments)[STEP_MMAS][4], int row, const u8* codes, u32 scale) {
+  UNROLL for (int block = 0; block < STEP_MMAS / 2; block++) {
+    const Octet words = ((const Octet*)codes)[block - lane_id() % 4];
+    const u32 block_scale = __shfl_sync(ALL_LANES, scale, block, 4);
+    UNROLL for (int i = 0; i < 2; i++) {
+      const uint2 pairs = decode_in_order(words.pair[2 * i], words.pair[2 * i + 1]);
+      fragments[2 * block + i][row] = pair_multiply(pairs.x, block_scale);
+      fragments[2 * block + i][2 + row] = pair_multiply(pairs.y, block_scale);
+    }
+  }
+}
+
+// Issues a step's wgmmas, for the WIDTH tokens from that address on.
+template <int WIDTH>
+DEVICE void multiply_step(float* acc, const u32 (&fragments)[STEP_MMAS][4], u32 tokens, bool add) {
+  const u64 descriptor = panel_descriptor(tokens);
+  UNROLL for (int i = 0; i < STEP_MMAS; i++) {
+    wgmma<WIDTH>(acc, fragments[i], descriptor + i / 4 * (PANEL_BYTES / 16) + i % 4 * 2, add || i > 0);
+  }
+}
+
+// A fragment of normalised products, at its true scale. A token's factor is tame and goes first, so a row's
+// may be any size.
+template <typename Factors>
+DEVICE float4 at_true_scale(const float* f, const Factors& factors, int fragment, float2 row) {
+  const float2 token = FP8 ? factors.of(fragment) : float2{1, 1};
+  return {f[0] * token.x * row.x, f[1] * token.y * row.x, f[2] * token.x * row.y, f[3] * token.y * row.y};
+}
+
 // Multiplies the first WIDTH tokens of the ring's next tile.
 template <int WIDTH>
 struct KLoop {
@@ -44,43 +111,33 @@ struct KLoop {
 
   Ring& ring;
   float* acc;
-  u32 warp;
-  int first_step;
+  const WarpSteps steps;
+  const RowInfo rows;
   int stage = 0;  // the one that is decoded next
-
-  DEVICE int group_first_step() const { return GROUPS_K > 1 ? warp / 4 / GROUPS_N * GROUP_STEPS : 0; }
 
   DEVICE void decode(Batch& batch, int index) {
     if (index % GROUP_STEPS == 0) {
       batch.slots[index / GROUP_STEPS] = ring.next_full();
       batch.token_slots[index / GROUP_STEPS] = FUSED ? stage : batch.slots[index / GROUP_STEPS];
     }
-    const int in_stage = group_first_step() + index % GROUP_STEPS, half = warp % 2;
-    const u32 strip =
-        ring.weights(batch.slots[index / GROUP_STEPS]) + warp / 2 % (2 * GROUPS_N) * STRIP_STAGE_BYTES;
-    const u8* piece = shared_pointer<u8>(strip + in_stage * PIECE_BYTES);
+    const u8* piece = steps.piece(ring, batch.slots[index / GROUP_STEPS], index % GROUP_STEPS);
+    const bool past_k = RAGGED_STEPS && steps.step(stage, index % GROUP_STEPS) >= STEPS;
     UNROLL for (int row = 0; row < 2; row++) {
-      const bool past_k = RAGGED_STEPS && first_step + stage * STAGE_STEPS + in_stage >= STEPS;
-      const Octet codes = past_k ? Octet{} : *(const Octet*)(piece + codes_offset(half, row));
-      decode_row(batch.fragments[index], row, codes, piece[exponents_offset(half) + row]);
+      const u32 exponent = piece[exponents_offset(steps.half()) + row];
+      if constexpr (X_IN_PLACE) {
+        const u32 scale = past_k ? 0 : scale_pair(rows.scale(row, exponent << 8 * row));
+        decode_row_in_order(batch.fragments[index], row, piece + codes_offset(steps.half(), row), scale);
+      } else {
+        const Octet codes = past_k ? Octet{} : *(const Octet*)(piece + codes_offset(steps.half(), row));
+        decode_row(batch.fragments[index], row, codes, exponent);
+      }
     }
-    UNROLL for (int i = 0; i < 4 * STEP_MMAS; i++) pin(batch.fragments[index][i / 4][i % 4]);
+    pin(batch.fragments[index]);
     if (index % GROUP_STEPS == GROUP_STEPS - 1) stage++;
   }
 
   DEVICE void decode_all(Batch& batch) {
     UNROLL for (int index = 0; index < BATCH_STEPS; index++) decode(batch, index);
-  }
-
-  DEVICE void issue(float* into, const Batch& batch, int index, int slice) {
-    const int in_stage = group_first_step() + index % GROUP_STEPS;
-    const u32 panel =
-        ring.tokens(batch.token_slots[index / GROUP_STEPS]) + in_stage * PANELS_PER_STEP * PANEL_BYTES;
-    const u64 tokens = panel_descriptor(panel + slice * SLICE * 128);
-    UNROLL for (int i = 0; i < STEP_MMAS; i++) {
-      wgmma<SLICE>(into, batch.fragments[index][i], tokens + i / 4 * (PANEL_BYTES / 16) + i % 4 * 2,
-                   !FP8 || index + i > 0);
-    }
   }
 
   template <int LIVE_STEPS = BATCH_STEPS>
@@ -93,7 +150,9 @@ struct KLoop {
         if (decodes) decode(batch, index);
         if (index >= LIVE_STEPS) continue;
         if (decodes || index == 0) wgmma_fence();
-        issue(FP8 ? fp8_acc : slice_acc, batch, index, slice);
+        const u32 tokens = steps.tokens(ring, batch.token_slots[index / GROUP_STEPS], index % GROUP_STEPS);
+        multiply_step<SLICE>(FP8 ? fp8_acc : slice_acc, batch.fragments[index], tokens + slice * SLICE * 128,
+                             !FP8 || index > 0);
       }
       if (!FP8 && !last) continue;
       wgmma_commit();
@@ -111,8 +170,9 @@ struct KLoop {
 
   DEVICE void run() {
     Batch even, odd;
-    if (!FP8) {
-      UNROLL for (int i = 0; i < WIDTH / 2; i++) pin(acc[i]);
+    UNROLL for (int i = 0; i < WIDTH / 2; i++) {
+      acc[i] = 0;
+      if (!FP8) pin(acc[i]);
     }
     if constexpr (AHEAD) {
       decode_all(even);

@@ -40,9 +40,22 @@ struct OrderedBarrier {
 DEVICE int turn() { return blockIdx.x % TURNS; }
 DEVICE int column_tile() { return blockIdx.x / TURNS; }
 
-DEVICE void add_tile(const DownInputs& in, Ring& ring, OrderedBarrier& order, int team_warp,
+// Calls `use(fragment, whole)` for the fragments that hold `count` tokens; `whole` if all its tokens are
+// wanted.
+template <typename Use>
+DEVICE void for_each_fragment(int count, int wanted, Use use) {
+  for_each_run(count, [&](int first, int end) {
+    if (8 * end <= wanted) {
+      UNROLL for (int i = first; i < end; i++) use(i, true);
+    } else {
+      UNROLL for (int i = first; i < end; i++) use(i, false);
+    }
+  });
+}
+
+DEVICE void add_tile(const DownInputs& in, Ring& ring, OrderedBarrier& order,
                      const EpilogueMetadata& metadata, float* lane_sums, bool in_range) {
-  multiply_job(in, ring, team_warp, column_tile(), metadata, [&](int count, auto fragment_of) {
+  multiply_job(in, ring, order.warp, column_tile(), metadata, [&](int count, auto fragment_of) {
     const int wanted = in_range ? count : 0;
     order.wait();
     for_each_fragment(count, wanted, [&](int i, bool whole) {
@@ -110,7 +123,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
     ring.skip_tiles(team);
     pdl_wait();
     ROLLED for (int tile = turn() + team * TURNS; tile < tiles; tile += TURNS * TEAMS) {
-      add_tile(args.in, ring, order, team_warp, metadata.next(TEAMS), lane_sums, in_range);
+      add_tile(args.in, ring, order, metadata.next(TEAMS), lane_sums, in_range);
       ring.skip_tiles(TEAMS - 1);
     }
     if (TURNS > 1) {

@@ -54,11 +54,10 @@ DEVICE void compute_job(const Arguments& args, Ring& ring, int warp, ExpertTile 
   const i64 strip = strip_of(job.expert, column_tile, warp / 2 % (2 * GROUPS_N));
   const BiasPair<BIAS> bias(args.bias, strip * STRIP_ROWS, warp % 2 * 16 + lane / 4 * 2, STRIP_ROWS);
   auto row_of = [&](int token) { return args.schedule.row_tokens[job.first_row + token]; };
-  WarpTile tile{args.weights, args.prepared, strip, args.weights.row_info(strip, warp % 2),
-                warp,         job.count,     row_of};
-  const LaneFactors factors(args.prepared, job.count, row_of);
-  tile.multiply_narrowest(ring);
-  tile.to_true_values(factors, job.count, part == 0);
+  WarpTile tile{
+      {},        args.weights, args.prepared, strip, args.weights.row_info(strip, warp % 2), {u32(warp), 0},
+      job.count, row_of};
+  tile.compute<true>(ring, LaneFactors(args.prepared, job.count, row_of));
 
   Exchange* parts = (Exchange*)(shared_memory + RING_BYTES) + group * GROUPS_K;
   UNROLL for (int first = 0; first < BLOCK_M; first += 32) {

@@ -4,6 +4,8 @@
 
 enum class Type { none, e5m2, e4m3, bf16, fp16, fp32, int32, int64 };
 
+constexpr u32 NAN_BITS = 0x7fc00000;
+
 // Eight 16-bit values. Four neighbouring lanes hold a block of 32.
 struct alignas(16) Octet {
   u32 pair[4];

@@ -52,6 +52,20 @@ DEVICE void load_tokens(Ring& ring, const PreparedTokens& prepared, int first_st
   }
 }
 
+// The same from x as the caller has it.
+DEVICE void load_tokens(Ring& ring, const TensorMap& x, int first_step, int first_token) {
+  constexpr int BOXES = ceil_div(BLOCK_M, 256);  // in a panel
+  ROLLED for (int stage = 0; stage < TILE_STAGES; stage++) {
+    const int slot = ring.next_empty(), first_panel = first_step * PANELS_PER_STEP + stage * STAGE_PANELS;
+    barrier_arrive_expecting(ring.full_barrier(slot), TOKEN_STAGE_BYTES);
+    UNROLL for (int i = 0; i < STAGE_PANELS * BOXES; i++) {
+      const int k = (first_panel + i / BOXES) * (STEP / PANELS_PER_STEP),
+                token = first_token + i % BOXES * (BLOCK_M / BOXES);
+      tma_load_box(ring.tokens(slot) + i * (PANEL_BYTES / BOXES), x, k, token, ring.full_barrier(slot));
+    }
+  }
+}
+
 // A warpgroup loads a tile whose `count` prepared rows are listed in `rows`, eight threads to a row and
 // sixteen rows to a pass. Each number of passes has its own loop, since tests between the copies slow them.
 template <int PASSES = 1, typename StripOf>

@@ -27,6 +27,9 @@ DEVICE bool elect_one() {
   return elected;
 }
 
+// What a rare path derives from this copy is worked out there, and holds no register in the fast one.
+DEVICE int unhoistable(int value) { return __shfl_sync(ALL_LANES, value, lane_id()); }
+
 DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   u32 result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
@@ -130,6 +133,16 @@ DEVICE void sync_threads(int name, int count) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(count) : "memory");
 }
 
+// Barriers 8 and up are kept for this.
+DEVICE bool any_in_warpgroup(bool vote, u32 warp) {
+  u32 any;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, 128, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(u32(vote)), "r"(8 + warp / 4));
+  // The vote tells the compiler that the result is the same for the whole warp.
+  return __any_sync(ALL_LANES, any);
+}
+
 DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
@@ -174,6 +187,20 @@ DEVICE void tma_load(u32 to, const void* from, int bytes, u32 barrier) {
   } else {
     asm volatile(TMA_LOAD " [%0], [%1], %2, [%3];" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
   }
+}
+
+// What cuTensorMapEncodeTiled writes.
+struct alignas(64) TensorMap {
+  u64 words[16];
+};
+
+// Copies the map's box at that corner. What lies outside the tensor reads as zero.
+DEVICE void tma_load_box(u32 to, const TensorMap& map, int column, int row, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], "
+      "[%4];" ::"r"(to),
+      "l"(&map), "r"(column), "r"(row), "r"(barrier)
+      : "memory");
 }
 
 DEVICE void cp_async_16_bytes(u32 to, const void* from) {

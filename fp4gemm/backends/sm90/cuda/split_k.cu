@@ -105,14 +105,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
     Pacer pacer;
     if (warp == CONSUMER_WARPS && elect_one()) load_tile_weights(ring, pacer, args.weights, first_column);
   } else {
-    const WarpColumns columns(args.weights, args.bias, warp, first_column);
+    const RowInfo rows = warp_row_info(args.weights, warp, first_column);
+    const WarpColumns columns(args.bias, warp, first_column);
     const PreparedTokens prepared{shared_memory, token_metadata().factors, token_metadata().lifts, BLOCK_M};
     runs.prepare(prepared);
     auto row_of = [](int token) { return token; };
-    WarpTile tile{args.weights, prepared, columns.strip, columns.rows,
-                  warp,         count,    row_of,        block_first_step()};
-    tile.multiply(ring);
-    tile.to_true_values(LaneFactors(prepared, count, row_of), BLOCK_M, columns.local_part == 0);
+    WarpTile tile{{}, args.weights, prepared, columns.strip, rows, columns.steps(), count, row_of};
+    tile.compute<false>(ring, LaneFactors(prepared, count, row_of));
     columns.store(tile, args.y, first_token, first_token + count);
   }
 }

@@ -64,8 +64,30 @@ struct ScaleRange {
 
   DEVICE float factor() const {
     const float magnitude =
-        FP8 ? __uint_as_float(top == 255 ? 0x7fc00000 : (reference() - NORMAL_POWER) << 23) : 1;
+        FP8 ? __uint_as_float(top == 255 ? NAN_BITS : (reference() - NORMAL_POWER) << 23) : 1;
     return is_wide() ? -magnitude : magnitude;
+  }
+};
+
+// Block `lane % 4` of one step of a prepared token.
+struct TokenStep {
+  u32 words[8 * PANELS_PER_STEP] = {};
+  int lift = 0;
+
+  // Elements 8 * word to 8 * word + 7: bf16, or fp16 if the operand is.
+  DEVICE Octet exactly(int word, float factor) const {
+    if constexpr (FP8) {
+      const float unlifted = ldexpf(fabsf(factor), -lift);
+      const u32 first = words[2 * word], last = words[2 * word + 1];
+      Octet x = E4M3 ? e4m3_to_fp16(first, last) : e5m2_to_fp16(first, last);
+      UNROLL for (u32& pair : x.pair) {
+        pair = pack_pair<Type::bf16>(to_float<Type::fp16>(pair) * unlifted,
+                                     to_float<Type::fp16>(pair >> 16) * unlifted);
+      }
+      return x;
+    } else {
+      return {{words[4 * word], words[4 * word + 1], words[4 * word + 2], words[4 * word + 3]}};
+    }
   }
 };
 
@@ -80,19 +102,11 @@ struct PreparedTokens {
     return panel(step * PANELS_PER_STEP + index / 8) + i64(row) * 128 + (index % 8 ^ row % 8) * 16;
   }
 
-  // Elements 8 * word to 8 * word + 7 of block `lane % 4` of a step: bf16, or fp16 if the operand is.
-  DEVICE Octet read_exactly(int row, int step, int word) const {
-    auto read = [&](int index) { return ((const u32*)chunk(row, step, index))[lane_id() % 4]; };
-    if constexpr (!FP8) return {{read(4 * word), read(4 * word + 1), read(4 * word + 2), read(4 * word + 3)}};
-    const float factor = factors[row];
-    const int lift = factor < 0 ? lifts[i64(row) * BLOCKS + step * 4 + lane_id() % 4] : 0;
-    const float unlifted = ldexpf(fabsf(factor), -lift);
-    const u32 first = read(2 * word), last = read(2 * word + 1);
-    Octet x = E4M3 ? e4m3_to_fp16(first, last) : e5m2_to_fp16(first, last);
-    UNROLL for (u32& pair : x.pair) {
-      pair = pack_pair<Type::bf16>(to_float<Type::fp16>(pair) * unlifted,
-                                   to_float<Type::fp16>(pair >> 16) * unlifted);
-    }
+  DEVICE TokenStep read(int row, int step, float factor) const {
+    TokenStep x;
+    UNROLL for (int i = 0; i < 8 * PANELS_PER_STEP; i++) x.words[i] =
+        ((const u32*)chunk(row, step, i))[lane_id() % 4];
+    if (FP8 && factor < 0) x.lift = lifts[i64(row) * BLOCKS + step * 4 + lane_id() % 4];
     return x;
   }
 

@@ -1,4 +1,4 @@
-// Reads the prepared layout (format/hopper_layout.py) and decodes it into MMA fragments. Uses N and K.
+// Reads the prepared layout (../layout.py) and decodes it into MMA fragments. Uses N and K.
 //
 // Weights are the MMA's first operand, so a warp's fragment of y is 16 columns x 8 tokens. Lane 4g + t holds
 // block t of weight rows 2g and 2g + 1, and a float4 of results: x and y are row 2g for tokens 2t and 2t + 1,
@@ -9,20 +9,26 @@
 constexpr int STEP = 128, STEPS = ceil_div(K, STEP);
 constexpr int STRIP_ROWS = 32, STRIPS = ceil_div(N, STRIP_ROWS);
 constexpr int PIECE_CODE_BYTES = 2048, PIECE_BYTES = 2176;
-constexpr int TOP_EXPONENT = 27;
+constexpr int TOP_EXPONENT = 27, LOWEST_TOP = 14;
 
 // Where a lane's bytes lie in a piece. Each half of a strip belongs to one warp.
 DEVICE int codes_offset(int half, int row) { return half * 1024 + row * 512 + lane_id() * 16; }
 DEVICE int exponents_offset(int half) { return PIECE_CODE_BYTES + half * 64 + lane_id() * 2; }
+
+// What undoes the normalising of a top scale to 2^13.
+DEVICE float row_factor(u32 top) { return __uint_as_float((top - 13) << 23); }
 
 // The top scales and wide flags of a lane's two rows.
 struct RowInfo {
   u32 bytes;
 
   DEVICE u32 top(int row) const { return bytes >> 16 * row & 255; }
-  DEVICE bool is_wide(int row) const { return bytes >> 16 * row & 0xff00; }
-  // What undoes the normalising of a row's top scale to 2^13.
-  DEVICE float factor(int row) const { return __uint_as_float((top(row) - 13) << 23); }
+  DEVICE bool has_wide() const { return bytes & 0xff00ff00; }
+  DEVICE float2 factors() const { return {row_factor(top(0)), row_factor(top(1))}; }
+  // A block's true scale, from the stored exponents of both rows.
+  DEVICE u32 scale(int row, u32 exponents) const {
+    return ((exponents >> 8 * row) + top(row) - TOP_EXPONENT) & 255;
+  }
 };
 
 struct Weights {
@@ -51,6 +57,12 @@ DEVICE WeightStep load_weight_step(const u8* piece, int half) {
   return w;
 }
 
+// The same by plain loads, from any memory.
+DEVICE WeightStep read_weight_step(const u8* piece, int half) {
+  return {{*(const Octet*)(piece + codes_offset(half, 0)), *(const Octet*)(piece + codes_offset(half, 1))},
+          *(const u16*)(piece + exponents_offset(half))};
+}
+
 // Eight bytes, one for each e2m1 magnitude.
 struct ByteTable {
   u32 low, high;
@@ -60,7 +72,8 @@ struct ByteTable {
     // In assembly, or the compiler masks each part on its own.
     u32 indices;
     asm("and.b32 %0, %1, 0x77777777;" : "=r"(indices) : "r"(word));
-    return permute_bytes(low, high, indices >> 16 * part);
+    // This dot product is the word's high half. A shift would use the ALU, which bounds decoding.
+    return permute_bytes(low, high, part == 0 ? indices : __dp2a_lo(indices, 0x100u, 0u));
   }
   DEVICE u32 signed_bytes(u32 word, int part) const {
     return magnitudes(word, part) | (word << 4 * part & 0x80808080);
@@ -94,6 +107,17 @@ DEVICE Octet decode_bf16(u32 word, const Bf16Table& table) {
   return values;
 }
 
+// Lane 4g + t's codes 2t and 2t + 1 of each of two words, as unscaled bf16 pairs. That is k's own order.
+DEVICE uint2 decode_in_order(u32 first_word, u32 second_word) {
+  const Bf16Table table(14);
+  const u32 t = lane_id() % 4;
+  const u32 codes = permute_bytes(first_word, second_word, 0x40 + 0x11 * t);
+  const u32 signs = permute_bytes(first_word, second_word, t % 2 ? 0x7632 : 0x5410) * (t < 2 ? 1 : 16);
+  const u32 high = table.high_bytes.magnitudes(codes, 0) | (signs & 0x80808080),
+            low = table.low_bytes.magnitudes(codes, 0);
+  return {permute_bytes(low, high, 0x5140), permute_bytes(low, high, 0x7362)};
+}
+
 DEVICE Octet e5m2_to_fp16(u32 first_four, u32 last_four) {
   return {{permute_bytes(0, first_four, 0x5040), permute_bytes(0, first_four, 0x7060),
            permute_bytes(0, last_four, 0x5040), permute_bytes(0, last_four, 0x7060)}};
@@ -115,8 +139,8 @@ struct ExactWeights {
   DEVICE ExactWeights(const WeightStep& w, RowInfo info, int word) {
     const Bf16Table unscaled(14);
     UNROLL for (int row = 0; row < 2; row++) {
-      const u32 scale = ((w.exponents >> 8 * row) + info.top(row) - TOP_EXPONENT) & 255;
-      rows[row] = times(decode_bf16(w.codes[row].pair[word], unscaled), scale_pair(scale));
+      rows[row] =
+          times(decode_bf16(w.codes[row].pair[word], unscaled), scale_pair(info.scale(row, w.exponents)));
     }
   }
 

@@ -32,8 +32,12 @@ DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 #define ACC_112 ACC_104, ACC_FROM(52)
 #define ACC_120 ACC_112, ACC_FROM(56)
 #define ACC_128 ACC_120, ACC_FROM(60)
-#define ACC_144 ACC_128, ACC_FROM(64), ACC_FROM(68)
-#define ACC_160 ACC_144, ACC_FROM(72), ACC_FROM(76)
+#define ACC_136 ACC_128, ACC_FROM(64)
+#define ACC_144 ACC_136, ACC_FROM(68)
+#define ACC_152 ACC_144, ACC_FROM(72)
+#define ACC_160 ACC_152, ACC_FROM(76)
+#define ACC_168 ACC_160, ACC_FROM(80)
+#define ACC_176 ACC_168, ACC_FROM(84)
 #define NAMES_8 "%0, %1, %2, %3"
 #define NAMES_16 NAMES_8 ", %4, %5, %6, %7"
 #define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
@@ -46,8 +50,12 @@ DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 #define NAMES_112 NAMES_104 ", %52, %53, %54, %55"
 #define NAMES_120 NAMES_112 ", %56, %57, %58, %59"
 #define NAMES_128 NAMES_120 ", %60, %61, %62, %63"
-#define NAMES_144 NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
-#define NAMES_160 NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define NAMES_136 NAMES_128 ", %64, %65, %66, %67"
+#define NAMES_144 NAMES_136 ", %68, %69, %70, %71"
+#define NAMES_152 NAMES_144 ", %72, %73, %74, %75"
+#define NAMES_160 NAMES_152 ", %76, %77, %78, %79"
+#define NAMES_168 NAMES_160 ", %80, %81, %82, %83"
+#define NAMES_176 NAMES_168 ", %84, %85, %86, %87"
 
 #define WGMMA(WIDTH, TYPES, FLAGS, A_AND_B, ADD)                                                \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, " ADD ", 0; "                                \
@@ -76,6 +84,10 @@ DEFINE_WGMMA(104, "{%52, %53, %54, %55}, %56", "%57")
 DEFINE_WGMMA(112, "{%56, %57, %58, %59}, %60", "%61")
 DEFINE_WGMMA(120, "{%60, %61, %62, %63}, %64", "%65")
 DEFINE_WGMMA(128, "{%64, %65, %66, %67}, %68", "%69")
+DEFINE_WGMMA(136, "{%68, %69, %70, %71}, %72", "%73")
 DEFINE_WGMMA(144, "{%72, %73, %74, %75}, %76", "%77")
+DEFINE_WGMMA(152, "{%76, %77, %78, %79}, %80", "%81")
 DEFINE_WGMMA(160, "{%80, %81, %82, %83}, %84", "%85")
+DEFINE_WGMMA(168, "{%84, %85, %86, %87}, %88", "%89")
+DEFINE_WGMMA(176, "{%88, %89, %90, %91}, %92", "%93")
 // clang-format on

@@ -1,7 +1,7 @@
-"""The blocks of `direct`, `split_k` and `two_pass`."""
+"""The blocks of `direct`, `split_k`, `one_pass` and `two_pass`."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from fp4gemm.backends.sm90.geometry.chip import (
     FRAGMENT_BYTES,
@@ -42,6 +42,8 @@ def direct_fault(config: Mapping[str, Any]) -> str | None:
 class DensePipeline(Pipeline):
     """`two_pass`'s GEMM. With K whole a block works through many tiles, and with K split it has one."""
 
+    most_tokens: ClassVar[int] = 256
+
     @property
     def is_split(self) -> bool:
         return self.splits * self.groups_k > 1
@@ -57,6 +59,18 @@ class DensePipeline(Pipeline):
     @property
     def most_useful_stages(self) -> int:
         return min(self.tile_stages, MOST_STAGES) if self.is_split else MOST_STAGES
+
+
+class InPlacePipeline(DensePipeline):
+    """`one_pass`: the same blocks, reading x where it lies."""
+
+    # Its accumulators are its only ones, and it scales nothing afterwards.
+    most_tokens = 352
+
+    @property
+    def comfortable_stages(self) -> int:
+        """Decoding ahead holds one more."""
+        return min(self.tile_stages, 3) if self.ahead else super().comfortable_stages
 
 
 class FusedPipeline(DensePipeline):

@@ -1,4 +1,4 @@
-"""Launchers of the dense kernels: `direct`, `split_k` and `two_pass`."""
+"""Launchers of the dense kernels: `direct`, `split_k`, `one_pass` and `two_pass`."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from fp4gemm.backends.sm90.geometry.chip import FRAGMENT_ROWS, WARP_THREADS
 from fp4gemm.backends.sm90.geometry.dense import (
     DensePipeline,
     FusedPipeline,
+    InPlacePipeline,
     direct_shared_bytes,
     direct_warps,
 )
@@ -21,6 +22,7 @@ from fp4gemm.backends.sm90.launchers.shared_specs import (
     token_threads,
 )
 from fp4gemm.backends.sm90.runtime import KernelSpec, Launch
+from fp4gemm.backends.sm90.tensor_map import panel_map
 from fp4gemm.format.layouts import ceil_div, round_up
 from fp4gemm.problem import LinearLauncher, LinearOperands, LinearProblem
 from fp4gemm.target import Target
@@ -74,6 +76,32 @@ def _one_launch(spec: KernelSpec, problem: LinearProblem, config: dict[str, Any]
     return launch
 
 
+def _blocks(problem: LinearProblem, pipeline: DensePipeline, target: Target) -> int:
+    tiles = ceil_div(problem.m, pipeline.block_m) * ceil_div(problem.n, pipeline.block_n)
+    return (
+        tiles * pipeline.splits if pipeline.is_split else min(tiles, target.compute_units * pipeline.resident)
+    )
+
+
+def one_pass_specs(problem: LinearProblem, **config: Any) -> tuple[KernelSpec]:
+    return (_gemm_spec("one_pass", problem, InPlacePipeline.of(problem, problem.k, config), config["evict"]),)
+
+
+def build_hopper_one_pass(problem: LinearProblem, target: Target, **config: Any) -> LinearLauncher:
+    pipeline, m = InPlacePipeline.of(problem, problem.k, config), problem.m
+    kernel = Launch(*one_pass_specs(problem, **config), _blocks(problem, pipeline, target))
+    map_at = panel_map(m, problem.k, pipeline.block_m)
+
+    def launch(operands: LinearOperands, out: torch.Tensor) -> None:
+        x, w, bias = operands
+        bias_address = 0 if bias is None else bias.data_ptr()
+        words = w.data.data_ptr(), w.scales.data_ptr(), bias_address, out.data_ptr(), m
+        # The map's alignment pads the arguments to a multiple of eight words.
+        kernel(*map_at(x.data_ptr()), *words, 0, 0, 0)
+
+    return launch
+
+
 def two_pass_specs(problem: LinearProblem, **config: Any) -> tuple[KernelSpec, KernelSpec]:
     pipeline = DensePipeline.of(problem, problem.k, config)
     threads = token_threads(problem.k, config["staging_threads"])
@@ -84,11 +112,8 @@ def two_pass_specs(problem: LinearProblem, **config: Any) -> tuple[KernelSpec, K
 
 def build_hopper_two_pass(problem: LinearProblem, target: Target, **config: Any) -> LinearLauncher:
     pipeline, m = DensePipeline.of(problem, problem.k, config), problem.m
-    clusters = ceil_div(m, pipeline.block_m) * ceil_div(problem.n, pipeline.block_n)
-    if not pipeline.is_split:
-        clusters = min(clusters, target.compute_units * pipeline.resident)
     prepare_spec, gemm_spec = two_pass_specs(problem, **config)
-    prepare, gemm = Launch(prepare_spec, m), Launch(gemm_spec, clusters * pipeline.splits)
+    prepare, gemm = Launch(prepare_spec, m), Launch(gemm_spec, _blocks(problem, pipeline, target))
     rows, scratch = round_up(m, pipeline.block_m), Scratch()
     panels, factors, lifts = scratch.reserve_tokens(rows, pipeline)
 

@@ -25,6 +25,7 @@ from fp4gemm.target import Target
 
 WARP_ROW_BYTES = 4096  # one warp prepares a row up to this size
 PREPARE_BLOCKS_PER_SM = 4
+SCALED_COLUMNS = 16  # of partials.cuh
 
 
 def _keeps_codes(problem: MoeProblem, down: Pipeline) -> bool:
@@ -106,7 +107,8 @@ def _down_spec(problem: MoeProblem, down: Pipeline, config: dict[str, Any]) -> K
     if turns := config["down_turns"]:
         return pipeline_spec("moe_down", problem, down, turns, **constants, TURNS=turns)
     slabs = min(config["down_slabs"], ceil_div(problem.k, down.block_n))
-    spec = pipeline_spec("moe_down_rows", problem, down, 1, **constants, TOP_K=problem.top_k, SLABS=slabs)
+    constants |= {"TOP_K": problem.top_k, "SLABS": slabs, "FP32_PARTIALS": config["fp32_partials"]}
+    spec = pipeline_spec("moe_down_rows", problem, down, 1, **constants)
     # A cooperative kernel gains nothing from an early start.
     return replace(spec, cooperative=True, programmatic_launch=False)
 
@@ -136,6 +138,8 @@ def _build_chunk(problem: MoeProblem, target: Target, config: dict[str, Any]) ->
 
     scratch = Scratch()
     slab_columns = round_up(ceil_div(hidden, config["down_slabs"]), down.block_n)
+    results = rows * slab_columns
+    partial_bytes = (4 * results, 0) if config["fp32_partials"] else (2 * results, results // SCALED_COLUMNS)
     padded = round_up(inter, STEP)
     intermediate_bytes = (padded // 2, padded // BLOCK) if _keeps_codes(problem, down) else (2 * inter, 0)
     buffers = (
@@ -143,7 +147,7 @@ def _build_chunk(problem: MoeProblem, target: Target, config: dict[str, Any]) ->
         [scratch.reserve(nbytes) for nbytes in (12, 8 * tiles, 4 * rows, 4 * rows, 8 * slots)],
         [scratch.reserve(rows * nbytes) for nbytes in intermediate_bytes],
         scratch.reserve_tokens(rows, down),
-        [scratch.reserve(4 * (turns * m * hidden if turns else rows * slab_columns))],
+        [scratch.reserve(nbytes) for nbytes in ((4 * turns * m * hidden,) if turns else partial_bytes)],
     )
 
     def launch(operands: MoeOperands, out: torch.Tensor) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from fp4gemm.backends.sm90.compiler import config_header
-from fp4gemm.backends.sm90.geometry.dense import FusedPipeline
+from fp4gemm.backends.sm90.geometry.dense import FusedPipeline, InPlacePipeline
 from fp4gemm.backends.sm90.geometry.moe import GateUpPipeline
 from fp4gemm.backends.sm90.geometry.pipeline import Pipeline
 from fp4gemm.backends.sm90.layout import STEP
@@ -49,11 +49,12 @@ def token_constants(problem: Problem, pipeline: Pipeline) -> dict[str, Any]:
 def pipeline_spec(
     name: str, problem: Problem, pipeline: Pipeline, cluster: int, **constants: Any
 ) -> KernelSpec:
-    fused = isinstance(pipeline, FusedPipeline)
+    fused, in_place = isinstance(pipeline, FusedPipeline), isinstance(pipeline, InPlacePipeline)
     shape = {
         "BLOCK_M": pipeline.width,
         "TILE_TOKENS": pipeline.block_m,
         "FUSED": fused,
+        "X_IN_PLACE": in_place,
         "PACE": pipeline.pace,
         "GROUPS_N": pipeline.groups_n,
         "GROUPS_K": pipeline.groups_k,
@@ -71,7 +72,9 @@ def pipeline_spec(
         "CONSUMER_REGISTERS": pipeline.consumer_registers,
     }
     config = config_header({**token_constants(problem, pipeline), **shape, **constants}, cluster)
-    return KernelSpec(name, config, pipeline.threads, pipeline.shared_bytes, programmatic_launch=not fused)
+    return KernelSpec(
+        name, config, pipeline.threads, pipeline.shared_bytes, programmatic_launch=not (fused or in_place)
+    )
 
 
 def token_threads(k: int, most: int) -> int:
