@@ -6,8 +6,8 @@ Each argument is MODEL:BACKEND. The models have the shapes of Llama 3 8B and GPT
 our precisions, or vLLM's humming, marlin or triton (GPT-OSS only) with 16-bit activations, or humming-a8 with
 FP8 ones. The engines run one after another, each in a process of its own.
 
-A time is the median of five runs, in milliseconds on the host's clock. A decode run is the mean of 48 steps,
-at 24 to 72 tokens of context. The spread is the widest range of a point's three middle runs.
+A time is the median of five runs, in milliseconds on the host's clock. A decode run is the mean of 32 steps,
+at 22 to 54 tokens of context. The spread is the widest range of a point's three middle runs.
 """
 
 import argparse
@@ -27,7 +27,8 @@ from typing import Any
 import torch
 
 BATCHES, PREFILL = (1, 16, 64), 2048
-PROMPT, SETTLING_STEPS, STEPS, RUNS = 16, 8, 48, 5
+# A request fits one 64-token block of the KV cache, which is kept small.
+PROMPT, SETTLING_STEPS, STEPS, RUNS = 16, 6, 32, 5
 PRECISIONS = ("a16w4", "a8w4", "a4w4")
 BACKENDS = (*PRECISIONS, "humming", "humming-a8", "marlin", "triton")
 

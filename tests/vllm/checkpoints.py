@@ -91,6 +91,7 @@ def probe_error(probed, model):
     for name, result in probed.items():
         expected = block.self_attn.o_proj(x) if name == "o_proj" else block.mlp.experts(x, ids, weights)
         errors.append(float((torch.tensor(result) - expected).norm() / expected.float().norm()))
+    print(f"relative error of single layers: {max(errors):.4f}")
     return max(errors)
 
 

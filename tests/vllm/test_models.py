@@ -36,7 +36,7 @@ def test_an_engine_matches(tmp_path, family, format, precision, more):
     assert gap(answers, load(folder)) < TOLERANCE[precision]
     assert probe_error(probed, load(folder)) < PROBE_TOLERANCE
     assert log.count("fp4gemm runs") == 1
-    assert not ON_GPU or ("torch.compile took" in log and "Graph capturing finished" in log)
+    assert not ON_GPU or ("Compiling a graph" in log and "Capturing CUDA graphs (FULL)" in log)
 
 
 TENSOR_PARALLEL = {"tensor_parallel_size": 2}
