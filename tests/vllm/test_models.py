@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fp4gemm import Rounding
+from fp4gemm.format.layouts import PREPARED_LAYOUTS
 from fp4gemm.nn.checkpoints.rotations import OUR_MATRIX
 from tests.vllm.checkpoints import PROBE_TOLERANCE, TOLERANCE, edit, gap, load, probe_error, write
 from tests.vllm.engines import ON_GPU, answer, answer_and_probe, generate, in_process, start
@@ -126,7 +127,9 @@ def addresses(model):
     return {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
 
 
-def answer_after_reloading(first, second):
+def answer_after_reloading(first, second, layout):
+    # A CPU keeps the loaded bytes as they are. A GPU's layout has other shapes and sizes.
+    PREPARED_LAYOUTS["cpu"] = layout
     llm = start(first)
     before = llm.apply_model(addresses)
     llm.collective_rpc("reload_weights", kwargs={"weights_path": str(second)})
@@ -145,6 +148,7 @@ def answer_after_reloading(first, second):
 )
 def test_weights_reload_in_place(tmp_path, mode, family, format, more):
     first, second = (write(tmp_path / str(seed), family, format, seed=seed, **more) for seed in (0, 1))
-    answers, log = in_process(answer_after_reloading, first, second, env={"VLLM_RELOAD_MODE": mode})
+    layout = "aiter" if family == "gpt_oss" else "hopper"
+    answers, log = in_process(answer_after_reloading, first, second, layout, env={"VLLM_RELOAD_MODE": mode})
     assert gap(answers, load(second)) < TOLERANCE["a16w4"] < gap(answers, load(first))
     assert log.count("fp4gemm runs") == 1

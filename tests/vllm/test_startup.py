@@ -1,5 +1,6 @@
 """What the plugin takes, leaves and refuses as an engine starts."""
 
+import functools
 import os
 import re
 import sys
@@ -127,6 +128,18 @@ def mix_precisions(tensors, config):
 )
 def test_what_cannot_run_is_refused_with_its_cause(tmp_path, change, options, cause):
     assert cause in refused(edit(write(tmp_path, "qwen3_moe", "compressed-tensors"), change), **options)
+
+
+def test_an_activation_that_moe_lacks_is_refused(tmp_path):
+    folder = write(tmp_path, "qwen3_moe", "quark")
+    assert "experts: its activation is gelu, and not SwiGLU" in in_process(start_with_gelu, folder)[0]
+
+
+def start_with_gelu(folder):
+    from vllm.model_executor.models import qwen3_moe
+
+    qwen3_moe.FusedMoEFactory = functools.partial(qwen3_moe.FusedMoEFactory, activation="gelu")
+    return try_to_start(folder)
 
 
 def methods(model):
