@@ -5,8 +5,10 @@ included. Every launch is made by the caller's thread, on its stream.
 """
 
 import contextlib
+import gc
 import os
 import random
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
@@ -75,7 +77,12 @@ def _deferring_triton(threads: Executor) -> Iterator[None]:
 
     # The mode's own exit waits for every kernel even after an error, and then stays active.
     token = active_mode.set(Deferring(threads))
+    # Before Python 3.11.8, a collection during `ast.parse` lets another thread's parse corrupt it.
+    if pauses_gc := sys.version_info < (3, 11, 8) and gc.isenabled():
+        gc.disable()
     try:
         yield
     finally:
         active_mode.reset(token)
+        if pauses_gc:
+            gc.enable()
