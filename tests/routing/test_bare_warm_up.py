@@ -134,4 +134,4 @@ def test_no_size_compiles_after_a_warm_up_on_a_gpu(op, prepared, most):
             y = call(tokens)
     assert y.isfinite().all() and y.any()
     with pytest.raises(AssertionError, match="new kernel"), forbid_compiling():
-        call(1, rounding=fp4gemm.Rounding("floor", "away"))
+        call(1, rounding=fp4gemm.Rounding(scale="floor", ties="away"))

@@ -58,7 +58,7 @@ class Pipeline:
     def of(cls, problem: Problem, k: int, config: Mapping[str, Any]) -> Self:
         """Without `stages` in the config, the ring is the deepest that fits."""
         options = {field.name: config[field.name] for field in fields(cls) if field.name in config}
-        pipeline = cls(k, **options | {"fp8": precision_of(problem).quantizes and config["fp8"]})
+        pipeline = cls(k, **options | {"fp8": precision_of(problem).quantizes and config.get("fp8", False)})
         return pipeline if pipeline.stages else pipeline._with_deepest_ring()
 
     def fault(self) -> str | None:
