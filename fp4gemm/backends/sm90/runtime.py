@@ -22,11 +22,10 @@ class KernelSpec:
     config: str
     threads: int
     shared_bytes: int = 0
-    # Programmatic dependent launch: it may start before the previous kernel ends, and waits for it itself.
-    programmatic_launch: bool = False
     # Ask for the most shared memory, so that a GEMM's blocks can start on an SM beside this kernel's.
     shares_sm: bool = False
-    # Its blocks wait for one another, so they must all run at once.
+    # Its blocks wait for one another, so they must all run at once. Any other kernel may start before the
+    # previous one ends, and must call `pdl_wait`.
     cooperative: bool = False
 
 
@@ -83,16 +82,11 @@ class Launch:
         config.gridDimX, config.gridDimY, config.gridDimZ = self._blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = self._spec.threads, 1, 1
         config.sharedMemBytes, config.hStream = self._spec.shared_bytes, driver.CUstream(stream)
-        attributes, names = [], driver.CUlaunchAttributeID
-        if self._spec.programmatic_launch:
-            overlap = driver.CUlaunchAttribute()
-            overlap.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            overlap.value.programmaticStreamSerializationAllowed = 1
-            attributes.append(overlap)
+        attribute, names = driver.CUlaunchAttribute(), driver.CUlaunchAttributeID
         if self._spec.cooperative:
-            together = driver.CUlaunchAttribute()
-            together.id = names.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
-            together.value.cooperative = 1
-            attributes.append(together)
-        config.attrs, config.numAttrs = attributes, len(attributes)
+            attribute.id, attribute.value.cooperative = names.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
+        else:
+            attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
         return config

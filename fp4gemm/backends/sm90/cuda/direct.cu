@@ -56,6 +56,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) fp4gemm_direct(const Ar
   };
   auto sync_team = [] { WARPS_N > 1 ? __syncthreads() : __syncwarp(); };
 
+  pdl_wait();
   load_round(0);
   const RowInfo rows = args.weights.row_info(strip, half);
   const BiasPair<BIAS> bias(args.bias, 0, column + lane / 4 * 2, N);

@@ -143,6 +143,7 @@ DEVICE void sort_slots(const Arguments& args) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     fp4gemm_moe_sort(const __grid_constant__ Arguments args) {
+  pdl_wait();
   pdl_launch_dependents();
   if (blockIdx.x < SORTING_BLOCKS) {
     sort_slots(args);

@@ -19,6 +19,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
   const int warp = warp_id(), tokens = args.tokens;
   Ring ring(warp);
   tile_reduction().open();
+  pdl_wait();
 
   if (warp >= CONSUMER_WARPS) {
     producer_setmaxnreg();

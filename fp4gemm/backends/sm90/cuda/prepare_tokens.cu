@@ -7,6 +7,7 @@ struct Arguments {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) fp4gemm_prepare_tokens(const Arguments args) {
+  pdl_wait();
   pdl_launch_dependents();
   prepare_token<THREADS>(args.x, args.prepared, blockIdx.x);
 }

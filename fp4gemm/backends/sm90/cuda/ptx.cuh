@@ -108,8 +108,9 @@ DEVICE u32 load_with_acquire(const u32* counter) {
   return value;
 }
 
-// Programmatic dependent launch (PDL): the next kernel may start early, and waits before it reads our
-// results.
+// Programmatic dependent launch (PDL): every kernel may start before the one ahead of it has ended. A call's
+// first kernel waits before it touches memory or lets the next one start, so the others can load weights at
+// once.
 
 DEVICE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }

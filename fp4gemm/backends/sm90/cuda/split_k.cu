@@ -96,6 +96,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
             first_column = tile_index % COLUMN_TILES * BLOCK_N;
   const int warp = warp_id(), count = min(int(args.tokens) - first_token, TILE_TOKENS);
   WarpRuns runs{u32(warp) * WARP_RUNS};
+  pdl_wait();
   if (warp < CONSUMER_WARPS) runs.load(args.x + i64(first_token) * K, count);
   if (!WARPS_OWN_TOKENS && threadIdx.x < BLOCK_M) token_metadata().ranges[threadIdx.x] = {};
   Ring ring(warp);

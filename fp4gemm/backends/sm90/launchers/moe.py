@@ -43,9 +43,7 @@ def _prepare_spec(problem: MoeProblem, down: Pipeline) -> KernelSpec:
     row_threads = _row_threads(problem, down)
     threads = 256 if row_threads == 32 else row_threads
     constants = {**token_constants(problem, down), "THREADS": threads, "ROW_THREADS": row_threads}
-    return KernelSpec(
-        "moe_prepare", config_header(constants), threads, programmatic_launch=True, shares_sm=True
-    )
+    return KernelSpec("moe_prepare", config_header(constants), threads, shares_sm=True)
 
 
 def two_stage_specs(
@@ -108,9 +106,7 @@ def _down_spec(problem: MoeProblem, down: Pipeline, config: dict[str, Any]) -> K
         return pipeline_spec("moe_down", problem, down, turns, **constants, TURNS=turns)
     slabs = min(config["down_slabs"], ceil_div(problem.k, down.block_n))
     constants |= {"TOP_K": problem.top_k, "SLABS": slabs, "FP32_PARTIALS": config["fp32_partials"]}
-    spec = pipeline_spec("moe_down_rows", problem, down, 1, **constants)
-    # A cooperative kernel gains nothing from an early start.
-    return replace(spec, cooperative=True, programmatic_launch=False)
+    return replace(pipeline_spec("moe_down_rows", problem, down, 1, **constants), cooperative=True)
 
 
 def build_hopper_two_stage(problem: MoeProblem, target: Target, **config: Any) -> MoeLauncher:
@@ -130,7 +126,7 @@ def _build_chunk(problem: MoeProblem, target: Target, config: dict[str, Any]) ->
     sort = Launch(sort_spec, ceil_div(problem.experts, sort_spec.threads // 32) + m)
     gate_up = Launch(gate_up_spec, target.compute_units * up.resident)
     prepare_blocks = ceil_div(rows, rows_at_once)
-    if down_spec.programmatic_launch:  # which it cannot until every block before it has started
+    if not down_spec.cooperative:  # which starts early, but only once every block before it has started
         prepare_blocks = min(prepare_blocks, target.compute_units * PREPARE_BLOCKS_PER_SM)
     prepare = Launch(prepare_spec, prepare_blocks)
     down_blocks = ceil_div(hidden, down.block_n) * turns if turns else target.compute_units * down.resident

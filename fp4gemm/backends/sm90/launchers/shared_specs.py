@@ -72,9 +72,7 @@ def pipeline_spec(
         "CONSUMER_REGISTERS": pipeline.consumer_registers,
     }
     config = config_header({**token_constants(problem, pipeline), **shape, **constants}, cluster)
-    return KernelSpec(
-        name, config, pipeline.threads, pipeline.shared_bytes, programmatic_launch=not (fused or in_place)
-    )
+    return KernelSpec(name, config, pipeline.threads, pipeline.shared_bytes)
 
 
 def token_threads(k: int, most: int) -> int:
