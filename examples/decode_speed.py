@@ -86,7 +86,9 @@ def step_seconds(step: Step) -> float:
 
 
 def layer_bytes(model: torch.nn.Module) -> int:
-    layers = [each for each in model.modules() if isinstance(each, torch.nn.Linear | MXFP4Experts)]
+    layers = [
+        each for each in model.modules() if isinstance(each, torch.nn.Linear | MXFP4Linear | MXFP4Experts)
+    ]
     return sum(tensor.nbytes for layer in layers for tensor in (*layer.parameters(), *layer.buffers()))
 
 

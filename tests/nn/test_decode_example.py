@@ -19,7 +19,7 @@ def test_every_part_runs_and_layers_shrink_below_28_percent(script, monkeypatch,
     assert script.main() == 0
     output = capsys.readouterr().out
     assert output.count("tokens/s") == 11
-    assert float(re.findall(r"GB \(([\d.]+)%\)", output)[0]) < 28
+    assert 26 < float(re.findall(r"GB \(([\d.]+)%\)", output)[0]) < 28
 
 
 def test_a_failed_part_is_counted_and_the_next_still_runs(script, monkeypatch, capsys):
