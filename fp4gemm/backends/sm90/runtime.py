@@ -29,8 +29,10 @@ class KernelSpec:
     cooperative: bool = False
 
 
-def _bind_context(device: int) -> None:
+def bind_context(device: int) -> None:
     """torch binds a context to a thread only when it first needs one there."""
+    if hasattr(_thread, "bound"):
+        return
     if not int(checked(driver.cuCtxGetCurrent())):
         checked(driver.cuCtxSetCurrent(checked(driver.cuDevicePrimaryCtxRetain(device))))
     _thread.bound = True
@@ -38,7 +40,7 @@ def _bind_context(device: int) -> None:
 
 @functools.cache
 def _load_function(spec: KernelSpec, device: int) -> Any:
-    _bind_context(device)
+    bind_context(device)
     module = checked(driver.cuModuleLoadData(compile_cubin(spec.name, spec.config)))
     function = checked(driver.cuModuleGetFunction(module, f"fp4gemm_{spec.name}".encode()))
     attribute = driver.CUfunction_attribute
@@ -65,8 +67,7 @@ class Launch:
         self._configs: dict[int, Any] = {}
 
     def __call__(self, *words: int) -> None:
-        if not hasattr(_thread, "bound"):
-            _bind_context(self._device)
+        bind_context(self._device)
         stream = torch._C._cuda_getCurrentRawStream(self._device)
         config = self._configs.get(stream) or self._configs.setdefault(stream, self._config_for(stream))
         # The driver takes a list of pointers to arguments. Ours has one entry, which points just past itself.

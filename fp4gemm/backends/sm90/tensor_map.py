@@ -3,9 +3,11 @@
 import ctypes
 from collections.abc import Callable
 
+import torch
 from cuda.bindings import driver
 
 from fp4gemm.backends.sm90.compiler import checked
+from fp4gemm.backends.sm90.runtime import bind_context
 from fp4gemm.format.layouts import ceil_div
 
 PANEL_VALUES = 64  # 128 bytes, the width of wgmma's swizzle
@@ -15,6 +17,7 @@ _Words = ctypes.c_uint64 * 16
 
 def panel_map(rows: int, columns: int, tile_rows: int) -> Callable[[int], list[int]]:
     """From the address of a bf16 matrix to the words of a map whose boxes are swizzled panels."""
+    device = torch.cuda.current_device()
     box_rows = tile_rows // ceil_div(tile_rows, _MOST_BOX_ROWS)
     shape = (
         [driver.cuuint64_t(columns), driver.cuuint64_t(rows)],
@@ -29,6 +32,7 @@ def panel_map(rows: int, columns: int, tile_rows: int) -> Callable[[int], list[i
     dtype = driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
 
     def words_at(address: int) -> list[int]:
+        bind_context(device)
         tensor_map = checked(driver.cuTensorMapEncodeTiled(dtype, 2, address, *shape))
         return _Words.from_address(tensor_map.getPtr())[:]
 
