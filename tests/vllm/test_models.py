@@ -37,7 +37,8 @@ def test_an_engine_matches(tmp_path, family, format, precision, more):
     assert gap(answers, load(folder)) < TOLERANCE[precision]
     assert probe_error(probed, load(folder)) < PROBE_TOLERANCE
     assert log.count("fp4gemm runs") == 1
-    assert not ON_GPU or ("Compiling a graph" in log and "Capturing CUDA graphs (FULL)" in log)
+    graphs = "PIECEWISE" if family == "llama4_text" else "FULL"  # vLLM captures no chunked attention
+    assert not ON_GPU or ("Compiling a graph" in log and f"Capturing CUDA graphs ({graphs})" in log)
 
 
 TENSOR_PARALLEL = {"tensor_parallel_size": 2}
