@@ -154,6 +154,34 @@ sm_90:
     - {m: 4096, n: 8192, k: 8192, precision: a8w4, route: two_pass, source: estimated,
        config: {block_m: 256, block_n: 128, splits: 1, groups_k: 1, resident: 1, steps: 2, ahead: false, pace: 0, fp8: true,
                 evict: true, batch: 1, staging_threads: 512, share_sm: false, stages: 2}}
+    # Llama 3 8B's decode, where these beat the rule by 4% or more. They were timed back to back in a graph, at the top M.
+    - {m: 1, n: 4096, k: 4096, precision: a16w4, route: split_k, source: measured, machine: h100,
+       config: {block_m: 1, block_n: 64, splits: 2, groups_k: 2, resident: 1, steps: 2, ahead: false, fp8: true, stages: 4,
+                pace: 1600, evict: true}}
+    - {m: [9, 16], n: 4096, k: 4096, precision: a16w4, route: two_pass, source: measured, machine: h100,
+       config: {block_m: 16, block_n: 64, splits: 2, groups_k: 2, resident: 1, steps: 1, ahead: true, fp8: true, batch: 1,
+                stages: 8, pace: 1500, evict: true, staging_threads: 1024, share_sm: false}}
+    - {m: [9, 16], n: 4096, k: 14336, precision: a16w4, route: two_pass, source: measured, machine: h100,
+       config: {block_m: 16, block_n: 64, splits: 2, groups_k: 2, resident: 1, steps: 2, ahead: false, fp8: true, batch: 1,
+                stages: 3, pace: 1500, evict: true, staging_threads: 1024, share_sm: false}}
+    - {m: [9, 16], n: 28672, k: 4096, precision: a16w4, route: two_pass, source: measured, machine: h100,
+       config: {block_m: 16, block_n: 256, splits: 1, groups_k: 1, resident: 1, steps: 2, ahead: false, fp8: true, batch: 1,
+                stages: 3, pace: 1500, evict: true, staging_threads: 1024, share_sm: false}}
+    - {m: [49, 64], n: 28672, k: 4096, precision: a16w4, route: two_pass, source: measured, machine: h100,
+       config: {block_m: 64, block_n: 128, splits: 1, groups_k: 1, resident: 1, steps: 2, ahead: true, fp8: true, batch: 1,
+                pace: 1500, evict: true, staging_threads: 512, share_sm: false, stages: 4}}
+    - {m: [9, 16], n: 4096, k: 4096, precision: a8w4, route: split_k, source: measured, machine: h100,
+       config: {block_m: 16, block_n: 64, splits: 2, groups_k: 2, resident: 1, steps: 2, ahead: false, fp8: true, stages: 4,
+                pace: 1600, evict: true}}
+    - {m: [49, 64], n: 4096, k: 4096, precision: a8w4, route: two_pass, source: measured, machine: h100,
+       config: {block_m: 64, block_n: 64, splits: 2, groups_k: 1, resident: 1, steps: 1, ahead: true, fp8: true, batch: 1,
+                stages: 16, pace: 1500, evict: true, staging_threads: 512, share_sm: false}}
+    - {m: [9, 16], n: 4096, k: 14336, precision: a8w4, route: two_pass, source: measured, machine: h100,
+       config: {block_m: 16, block_n: 64, splits: 2, groups_k: 2, resident: 1, steps: 2, ahead: false, fp8: true, batch: 1,
+                stages: 3, pace: 1500, evict: true, staging_threads: 1024, share_sm: false}}
+    - {m: [49, 64], n: 6144, k: 4096, precision: a8w4, route: two_pass, source: measured, machine: h100,
+       config: {block_m: 64, block_n: 64, splits: 1, groups_k: 2, resident: 1, steps: 1, ahead: true, fp8: true, batch: 1,
+                stages: 7, pace: 1500, evict: true, staging_threads: 512, share_sm: false}}
   moe:
     - {m: 512, n: 2048, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 471.44, machine: h100,
        config: {block_m: 144, fp8: true, sort_threads: 512, up_block_n: 128, up_groups_k: 1, up_steps: 2, up_resident: 1,
@@ -164,9 +192,9 @@ sm_90:
        config: {block_m: 144, fp8: true, sort_threads: 512, up_block_n: 192, up_groups_k: 1, up_steps: 1, up_resident: 1,
                 up_evict: true, down_block_n: 192, down_teams: 1, down_steps: 1, down_resident: 1, down_evict: true,
                 down_turns: 3}}
-    - {m: 16, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 117.79, machine: h100,
+    - {m: 16, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 116.74, machine: h100,
        config: {block_m: 16, fp8: true, sort_threads: 512, up_block_n: 64, up_groups_k: 4, up_steps: 2, up_resident: 1,
-                up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 3, down_resident: 1, down_evict: true,
+                up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 2, down_resident: 1, down_evict: true,
                 down_turns: 1}}
     - {m: 128, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 275.74, machine: h100,
        config: {block_m: 48, fp8: true, sort_threads: 256, up_block_n: 128, up_groups_k: 1, up_steps: 2, up_resident: 1,
@@ -224,7 +252,7 @@ sm_90:
                 down_turns: 2}}
     - {m: 16, n: 256, k: 7168, experts: 257, top_k: 9, precision: a8w4, route: two_stage, source: estimated,
        config: {block_m: 16, fp8: true, sort_threads: 512, up_block_n: 64, up_groups_k: 4, up_steps: 2, up_resident: 1,
-                up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 3, down_resident: 1, down_evict: true,
+                up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 2, down_resident: 1, down_evict: true,
                 down_turns: 1}}
     - {m: 128, n: 256, k: 7168, experts: 257, top_k: 9, precision: a8w4, route: two_stage, source: estimated,
        config: {block_m: 48, fp8: true, sort_threads: 256, up_block_n: 128, up_groups_k: 1, up_steps: 2, up_resident: 1,

@@ -107,6 +107,32 @@ def test_experts_that_cancel_show_fp16_partials_and_not_fp32_ones():
     assert error(True) < 1e-3 < error(False) < 2**-11 / 0.01
 
 
+@pytest.mark.parametrize("block_m", [16, 64], ids=["three launches", "four"])
+def test_an_intermediate_too_large_for_the_fast_path_is_exact(block_m):
+    """At 2^116, its products with normalised weights would overflow fp32."""
+    gate_up = fp4gemm.quantize(torch.randn(3, 192, 160, device="cuda") / 160**0.5)
+    down = fp4gemm.quantize(torch.randn(3, 160, 96, device="cuda") * 2.0**-20)
+    x = torch.randn(20, 160, device="cuda").bfloat16()
+    x[::3] *= 2.0**58
+    routing = torch.rand(20, 2, device="cuda"), torch.randint(3, (20, 2), device="cuda")
+    operands = x, gate_up.prepare(), down.prepare(), *routing
+    y = fp4gemm.moe(*operands, precision="a16w4", route=Choice("two_stage", {"block_m": block_m}))
+    expected = fp4gemm.moe(*operands, precision="a16w4", route="torch").double()
+    assert ((y - expected).norm(dim=1) / expected.norm(dim=1)).max() < 2e-3
+
+
+@pytest.mark.parametrize("precision", ["a4w4", "a16w4"])
+@pytest.mark.parametrize("block_m", [8, 16, 32])
+def test_repeated_ids_leave_empty_tiles(block_m, precision):
+    """Tiles are reserved for every slot, and a token's repeats of an expert share one row."""
+    x, gate_up, down, *_ = random_layer(10, experts=4, device="cuda")
+    routing = torch.rand(10, 16, device="cuda"), torch.arange(160, device="cuda").view(10, 16) % 2
+    operands = x.cuda(), gate_up.prepare(), down.prepare(), *routing
+    y = fp4gemm.moe(*operands, precision=precision, route=Choice("two_stage", {"block_m": block_m}))
+    expected = fp4gemm.moe(*operands, precision=precision, route="torch").double()
+    assert (y - expected).norm() / expected.norm() < 2e-3
+
+
 def test_chunks_give_the_bits_of_separate_calls():
     banks = [
         fp4gemm.quantize(torch.randn(shape, device="cuda")).prepare()

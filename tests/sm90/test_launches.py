@@ -67,7 +67,7 @@ def record(monkeypatch):
 def check_operands(launch, tensors, counts):
     expected = {name: tensor.data_ptr() for name, tensor in tensors.items()} | counts
     given = {name: word for name, word in launch.words.items() if name not in bytes_indexed(launch)}
-    assert given.pop("prepared.rows", 0) % 8 == 0
+    assert given.pop("prepared.rows", 0) % 8 == given.pop("down_tokens.rows", 0) % 8 == 0
     assert given == {name: expected[name] for name in given}, launch.name
 
 
@@ -81,6 +81,10 @@ def bytes_indexed(launch):
         "prepared.panels": rows * k * (1 if fp8 else 2),
         "prepared.factors": 4 * rows,
         "prepared.lifts": rows * k // 32 * fp8,
+        "down_factors": 4 * sorted_rows,
+        "down_tokens.panels": sorted_rows * inter * (1 if fp8 else 2),
+        "down_tokens.factors": 4 * sorted_rows,
+        "down_tokens.lifts": sorted_rows * inter // 32 * fp8,
         "schedule.totals": 12,
         "schedule.tiles": 8 * (slots // getattr(launch, "BLOCK_M", slots) + EXPERTS - 1),
         "schedule.row_tokens": 4 * sorted_rows,
@@ -89,6 +93,8 @@ def bytes_indexed(launch):
         "intermediate.values": sorted_rows * (inter // 2 if codes else 2 * N),
         "intermediate.scales": sorted_rows * inter // 32 * codes,
     }
+    if getattr(launch, "PREPARES", "") == "true":
+        sizes["intermediate.values"] = 0
     if launch.name == "moe_down":
         sizes["sums"] = 4 * launch.N * launch.TURNS * M
     if launch.name == "moe_down_rows":
@@ -106,7 +112,8 @@ def check_scratch(launches, allocated):
     spans = {}
     for launch in launches:
         for name, size in bytes_indexed(launch).items():
-            spans[launch.words[name], name] = max(size, spans.get((launch.words[name], name), 0))
+            key = launch.words[name], re.sub(r"^down_(tokens\.)?", "prepared.", name)
+            spans[key] = max(size, spans.get(key, 0))
     ordered = sorted((start, start + size, name) for (start, name), size in spans.items() if size)
     limits = [start for start, _, _ in ordered[1:]] + [ordered[0][0] + allocated]
     assert [name for (_, end, name), limit in zip(ordered, limits, strict=True) if end > limit] == []
@@ -152,8 +159,8 @@ def test_one_pass_is_given_x_where_it_lies(record, monkeypatch):
 @pytest.mark.parametrize("precision", ["a4w4", "a8w4", "a16w4"])
 @pytest.mark.parametrize(
     "given",
-    [{}, {"down_turns": 0, "down_slabs": 2}, {"down_turns": 0, "fp32_partials": True}],
-    ids=["sums", "rows", "fp32 rows"],
+    [{}, {"block_m": 32}, {"down_turns": 0, "down_slabs": 2}, {"down_turns": 0, "fp32_partials": True}],
+    ids=["sums", "small tiles", "rows", "fp32 rows"],
 )
 def test_the_launches_of_a_moe_layer(record, given, precision):
     x, *banks, weights, ids = random_layer(M, EXPERTS, K, N, TOP_K)
@@ -163,7 +170,8 @@ def test_the_launches_of_a_moe_layer(record, given, precision):
     operands = MoeOperands(x, *banks, weights, ids, *biases, expert_map)
     launches, allocated = record("two_stage", problem, given, operands, out)
 
-    sort, gate_up, prepare, down = launches
+    sort, gate_up, *prepares, down = launches
+    assert len(prepares) == (precision != "a16w4" or "block_m" not in given)
     tensors = {"x.values": x, "ids": ids, "weights": weights, "expert_map": expert_map}
     check_operands(sort, tensors, {"tokens": M, "map_length": 7})
     for launch, bank, bias in zip((gate_up, down), banks, biases, strict=True):
@@ -171,6 +179,10 @@ def test_the_launches_of_a_moe_layer(record, given, precision):
         check_operands(launch, tensors, {"tokens": M})
     assert all(same_buffers(sort, launch, "schedule.") for launch in launches)
     assert same_buffers(sort, gate_up, "prepared.") and sort.words["prepared.rows"] >= M
-    assert same_buffers(gate_up, prepare, "intermediate.")
-    assert same_buffers(prepare, down, "prepared.") and down.words["prepared.rows"] >= M * TOP_K + 7 * EXPERTS
+    for prepare in prepares:
+        assert same_buffers(gate_up, prepare, "intermediate.") and same_buffers(prepare, down, "prepared.")
+    for word in "panels", "factors", "rows":
+        assert gate_up.words[f"down_tokens.{word}"] == down.words[f"prepared.{word}"]
+    assert sort.words["down_factors"] == down.words["prepared.factors"]
+    assert down.words["prepared.rows"] >= M * TOP_K + 7 * EXPERTS
     check_scratch(launches, allocated)

@@ -9,7 +9,7 @@ from fp4gemm.backends.sm90.geometry.moe import down_pipeline, gate_up_pipeline
 from fp4gemm.backends.sm90.layout import STEP
 from fp4gemm.backends.sm90.linear_heuristics import first_sound, smallest_holding
 from fp4gemm.format.layouts import ceil_div
-from fp4gemm.problem import CHUNK_TOKENS, MoeProblem
+from fp4gemm.problem import CHUNK_TOKENS, MoeProblem, precision_of
 from fp4gemm.target import Target
 
 MOST_SLABS = 64
@@ -45,13 +45,17 @@ def _blocks(given: Config, problem: MoeProblem, target: Target) -> Config:
     block_m = given.get("block_m", smallest_holding(wanted, (8, 16, 32, 48, 64, 96, 128, 144, 160)))
     shared = {"block_m": block_m, "fp8": True, "sort_threads": 512}
 
+    # Decoding to 16 bits takes as long as the loads do, so it wants every SM and an early start.
+    decodes_slowly = not (precision_of(problem).quantizes and given.get("fp8", True))
+    active = min(problem.experts, problem.m * problem.top_k)
+
     def gemm_config(gemm: str, blocks: Iterable[Config]) -> Config:
         k, pipeline = (problem.k, gate_up_pipeline) if gemm == "up" else (problem.n, down_pipeline)
-        lengths = (2, 1) if k > STEP else (1,)
+        may_start_early = decodes_slowly and k >= 8 * STEP and f"{gemm}_steps" not in given
         options = (
-            {**block, "steps": steps, "resident": 1, "evict": load <= 2 * block_m}
+            {**block, "steps": steps, "ahead": ahead, "resident": 1, "evict": load <= 2 * block_m}
             for block in blocks
-            for steps in lengths
+            for steps, ahead in _loops(k, block_m, block["block_n"], may_start_early)
         )
         configs = (
             {**shared, **{f"{gemm}_{name}": value for name, value in option.items()}, **given}
@@ -59,23 +63,44 @@ def _blocks(given: Config, problem: MoeProblem, target: Target) -> Config:
         )
         return first_sound(configs, lambda config: pipeline(problem, config))
 
-    # With few jobs, small ones keep the last round short.
-    jobs = min(problem.experts, problem.m * problem.top_k) * problem.n // 64
-    small, large = {"block_n": 64, "groups_k": 2}, {"block_n": 128, "groups_k": 1}
-    up = gemm_config(
-        "up", [small, large] if block_m <= 64 and jobs < 5 * target.compute_units else [large, small]
-    )
+    up = gemm_config("up", _gate_up_blocks(problem, target, block_m, active))
     # Teams hide one another's epilogues, but need a ring that holds a whole tile for each.
-    shapes = [(128, 1), (64, 1)] if given.get("down_turns") == 0 else [(64, 3), (64, 2), (128, 1)]
+    widths = (128, 192) if decodes_slowly and block_m <= 48 else (128,)
+    widest = min(widths, key=lambda width: width * ceil_div(active, _most_turns(problem, target, width, 1)))
+    shapes = (
+        [(128, 1), (64, 1)] if given.get("down_turns") == 0 else [(64, 3), (64, 2), (widest, 1), (128, 1)]
+    )
     down = gemm_config("down", [{"block_n": block_n, "teams": teams} for block_n, teams in shapes])
-    column_tiles = ceil_div(problem.k, down["down_block_n"])
-    fitting = [
-        turns
-        for turns in range(2, 9)
-        if column_tiles * turns <= blocks_at_once(target, down["down_resident"], turns)
-    ]
-    config = {**up, **down, "down_turns": max(fitting, default=1)}
+    turns = _most_turns(problem, target, down["down_block_n"], down["down_resident"])
+    config = {**up, **down, "down_turns": turns}
     return {
         name: given.get(name, config[name])
         for name in sorted(config, key=lambda name: name.startswith("up_") + 2 * name.startswith("down_"))
     }
+
+
+def _loops(k: int, block_m: int, block_n: int, may_start_early: bool) -> list[tuple[int, bool]]:
+    """`steps` and `ahead`, best first."""
+    early = (2 if block_m <= 16 and block_n == 128 else 1, True)
+    return [early] * (may_start_early and block_n > 64) + [(2, False)] * (k > STEP) + [(1, False)]
+
+
+def _gate_up_blocks(problem: MoeProblem, target: Target, block_m: int, active: int) -> list[Config]:
+    small, large, largest = (
+        {"block_n": block_n, "groups_k": groups_k} for block_n, groups_k in ((64, 2), (128, 1), (192, 1))
+    )
+    rows = active * problem.activation.projections * problem.n
+    if block_m <= 16 and 0.85 < rows / 192 / target.compute_units <= 1:  # one full round
+        return [largest, large, small]
+    # With few rounds, small jobs keep the last one short. With a short K, their epilogues soon cost more.
+    has_few_rounds = rows / 128 / target.compute_units < (5 if problem.k >= 4096 else 2)
+    return [small, large] if block_m <= 64 and has_few_rounds else [large, small]
+
+
+def _most_turns(problem: MoeProblem, target: Target, block_n: int, resident: int) -> int:
+    """The largest cluster of the down kernel at which all its blocks run at once."""
+    column_tiles = ceil_div(problem.k, block_n)
+    fitting = (
+        turns for turns in range(2, 9) if column_tiles * turns <= blocks_at_once(target, resident, turns)
+    )
+    return max(fitting, default=1)

@@ -64,7 +64,13 @@ _SUPPORTS = {
 _FLAG = (False, True)
 _WGMMA_WIDTHS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160)
 _BLOCK_N = (64, 128, 192, 256)
-_BLOCK_OPTIONS = {"block_n": _BLOCK_N, "steps": range(1, 9), "resident": range(1, 5), "evict": _FLAG}
+_BLOCK_OPTIONS = {
+    "block_n": _BLOCK_N,
+    "steps": range(1, 9),
+    "resident": range(1, 5),
+    "evict": _FLAG,
+    "ahead": _FLAG,
+}
 
 _DIRECT_OPTIONS = {
     "block_m": (8, 16, 32),
@@ -75,7 +81,6 @@ _DIRECT_OPTIONS = {
 }
 _DENSE_WGMMA_OPTIONS = {
     **_BLOCK_OPTIONS,
-    "ahead": _FLAG,
     "stages": range(1, MOST_STAGES + 1),
     "groups_k": range(1, 5),
     "splits": range(1, 9),

@@ -88,7 +88,7 @@ def two_stage_variations(config: Config, problem: MoeProblem, target: Target) ->
         yield {**config, f"{gemm}_steps": steps}
     for threads in 256, 512, 1024:
         yield {**config, "sort_threads": threads}
-    for flag in "up_evict", "down_evict":
+    for flag in "up_evict", "down_evict", "up_ahead", "down_ahead":
         yield {**config, flag: not config[flag]}
     for chunk in 512, 1024, 2048, CHUNK_TOKENS:
         if problem.m > min(chunk, config["chunk"]):

@@ -39,3 +39,18 @@ struct Intermediate {
     }
   }
 };
+
+// 16-bit tokens are not normalised, so a block can go straight to the down GEMM's, and save that launch. Its
+// stores are scattered, which pays only for small tiles. The sort has set each row's factor to 1.
+template <int COLUMNS>
+DEVICE void store_prepared(const PreparedTokens& prepared, int row, u32 block, Octet x, bool wanted) {
+  const u32 word = lane_id() % 4;
+  const RoundedOctet rounded = round_activations(x);
+  if (!wanted) return;
+  ScaleRange range;
+  range.include(rounded);
+  if (range.is_wide()) prepared.factors[row] = -1;
+  prepared.scatter_16_bits(row, block, word, rounded.true_values());
+  if (block != COLUMNS / 32 - 1) return;
+  UNROLL for (int past = COLUMNS / 32; past % 4; past++) prepared.scatter_16_bits(row, past, word, {});
+}

@@ -10,6 +10,7 @@
 constexpr int BATCH_STEPS = BATCH * GROUP_STEPS, BATCHES = TILE_STAGES / BATCH;
 // The steps of a tile's last batch that lie inside K, if they are the same for every warpgroup.
 constexpr int LAST_BATCH_STEPS = SPLITS * GROUPS_K == 1 ? STEPS - (BATCHES - 1) * BATCH_STEPS : BATCH_STEPS;
+constexpr bool MULTIPLIES_PAST_K = RAGGED_STEPS && (SPLITS * GROUPS_K > 1 || BATCHES == 1);
 constexpr int STEP_MMAS = 4 * PANELS_PER_STEP, FRAGMENTS = BLOCK_M / 8;
 
 // A consumer warp's share of a tile: GROUP_STEPS steps of each stage, of half a strip.
@@ -121,7 +122,7 @@ struct KLoop {
       batch.token_slots[index / GROUP_STEPS] = FUSED ? stage : batch.slots[index / GROUP_STEPS];
     }
     const u8* piece = steps.piece(ring, batch.slots[index / GROUP_STEPS], index % GROUP_STEPS);
-    const bool past_k = RAGGED_STEPS && steps.step(stage, index % GROUP_STEPS) >= STEPS;
+    const bool past_k = MULTIPLIES_PAST_K && steps.step(stage, index % GROUP_STEPS) >= STEPS;
     UNROLL for (int row = 0; row < 2; row++) {
       const u32 exponent = piece[exponents_offset(steps.half()) + row];
       if constexpr (X_IN_PLACE) {

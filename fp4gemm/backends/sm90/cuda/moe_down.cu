@@ -99,8 +99,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
 
   if (warp >= CONSUMER_WARPS) {
     load_jobs(args.in, ring, warp, [&](auto use) {
-      args.in.schedule.for_each_job<1>(1, turn(), TURNS,
-                                       [&](ExpertTile tile, int) { use(tile, column_tile()); });
+      JobWalk<1>(args.in.schedule, 1, turn(), TURNS).for_each([&](ExpertTile tile, int) {
+        use(tile, column_tile());
+      });
     });
     __syncwarp();
     if (TURNS > 1) cluster_arrive_relaxed();

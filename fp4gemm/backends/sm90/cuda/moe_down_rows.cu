@@ -107,9 +107,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     load_jobs(args.in, ring, warp, [&](auto use) {
       ROLLED for (int index = 0; index < SLABS; index++) {
         const Slab slab(index);
-        schedule.for_each_job<1>(slab.tiles, blockIdx.x, gridDim.x, [&](ExpertTile tile, int tile_in_slab) {
-          use(tile, slab.first + tile_in_slab);
-        });
+        JobWalk<1>(schedule, slab.tiles, blockIdx.x, gridDim.x)
+            .for_each([&](ExpertTile tile, int tile_in_slab) { use(tile, slab.first + tile_in_slab); });
       }
     });
   } else {

@@ -21,6 +21,7 @@ struct Arguments {
   PreparedTokens prepared;
   Schedule schedule;
   Intermediate<INTERMEDIATE> intermediate;
+  PreparedTokens down_tokens;  // written in its place, with PREPARES
   const void* bias;
 };
 
@@ -48,15 +49,19 @@ DEVICE Octet activate(const Exchange* parts, int token, int column) {
   return x;
 }
 
-DEVICE void compute_job(const Arguments& args, Ring& ring, int warp, ExpertTile job, int column_tile) {
+DEVICE i64 warp_strip(const Job& job, int warp) {
+  return strip_of(job.tile.expert, job.column_tile, warp / 2 % (2 * GROUPS_N));
+}
+
+DEVICE void compute_job(const Arguments& args, Ring& ring, int warp, const Job& whole_job, RowInfo rows) {
+  const ExpertTile job = whole_job.tile;
+  const int column_tile = whole_job.column_tile;
   const int group = u32(warp) / 4 % GROUPS_N, part = GROUPS_K > 1 ? warp / 4 / GROUPS_N : 0;
   const int first_block = (column_tile * GROUPS_N + group) * GROUP_BLOCKS, lane = lane_id();
-  const i64 strip = strip_of(job.expert, column_tile, warp / 2 % (2 * GROUPS_N));
+  const i64 strip = warp_strip(whole_job, warp);
   const BiasPair<BIAS> bias(args.bias, strip * STRIP_ROWS, warp % 2 * 16 + lane / 4 * 2, STRIP_ROWS);
   auto row_of = [&](int token) { return args.schedule.row_tokens[job.first_row + token]; };
-  WarpTile tile{
-      {},        args.weights, args.prepared, strip, args.weights.row_info(strip, warp % 2), {u32(warp), 0},
-      job.count, row_of};
+  WarpTile tile{{}, args.weights, args.prepared, strip, rows, {u32(warp), 0}, job.count, row_of};
   tile.compute<true>(ring, LaneFactors(args.prepared, job.count, row_of));
 
   Exchange* parts = (Exchange*)(shared_memory + RING_BYTES) + group * GROUPS_K;
@@ -73,7 +78,12 @@ DEVICE void compute_job(const Arguments& args, Ring& ring, int warp, ExpertTile 
       UNROLL for (int i = 0; i < GROUP_BLOCKS; i++) {
         const bool wanted = first + token < job.count && first_block + i < INTERMEDIATE_BLOCKS;
         const Octet values = activate(parts, token, i * STRIP_ROWS + lane % 4 * 8);
-        args.intermediate.store(job.first_row + first + token, first_block + i, values, wanted);
+        const int row = job.first_row + first + token;
+        if constexpr (PREPARES) {
+          store_prepared<INTERMEDIATE>(args.down_tokens, row, first_block + i, values, wanted);
+        } else {
+          args.intermediate.store(row, first_block + i, values, wanted);
+        }
       }
     }
     sync_threads(1 + group, 128 * GROUPS_K);
@@ -83,17 +93,15 @@ DEVICE void compute_job(const Arguments& args, Ring& ring, int warp, ExpertTile 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     fp4gemm_moe_gate_up(const __grid_constant__ Arguments args) {
   const int warp = warp_id();
-  auto for_each_job = [&](auto use) {
-    args.schedule.for_each_job<ceil_div(BLOCK_M, 16)>(COLUMN_TILES, blockIdx.x, gridDim.x, use);
-  };
   Ring ring(warp);
   pdl_wait();
   // Only now, so that the later launches can read the schedule as soon as they start.
   pdl_launch_dependents();
+  using Jobs = JobWalk<ceil_div(BLOCK_M, 16), true>;
 
   if (warp >= CONSUMER_WARPS) {
     producer_setmaxnreg();
-    for_each_job([&](ExpertTile job, int column_tile) {
+    Jobs(args.schedule, COLUMN_TILES, blockIdx.x, gridDim.x).for_each([&](ExpertTile job, int column_tile) {
       gather_tile(
           ring, args.weights, [&](int i) { return strip_of(job.expert, column_tile, i); }, args.prepared,
           args.schedule.row_tokens + job.first_row, job.count);
@@ -101,6 +109,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     cp_async_wait_all();
   } else {
     consumer_setmaxnreg();
-    for_each_job([&](ExpertTile job, int column_tile) { compute_job(args, ring, warp, job, column_tile); });
+    // A job cannot start without its rows' flags, so they are loaded during the job before.
+    Jobs jobs(args.schedule, COLUMN_TILES, blockIdx.x, gridDim.x);
+    Job job{}, next;  // only the first `job` is empty
+    RowInfo rows, next_rows;
+    bool has_next;
+    ROLLED do {
+      if ((has_next = jobs.next(next))) next_rows = args.weights.row_info(warp_strip(next, warp), warp % 2);
+      if (job.tile.count > 0) compute_job(args, ring, warp, job, rows);
+      job = next, rows = next_rows;
+    }
+    while (has_next);
   }
 }

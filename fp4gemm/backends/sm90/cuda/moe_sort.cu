@@ -12,6 +12,7 @@ struct Arguments {
   DenseTokens x;
   PreparedTokens prepared;
   Schedule schedule;
+  float* down_factors;
   const void* ids;
   const void* weights;
   const void* expert_map;
@@ -133,6 +134,7 @@ DEVICE void sort_slots(const Arguments& args) {
     const TokenWord word = words_of(expert)[token / 32];
     const int row = word.first_row + __popc(word.mask & ((1u << token % 32) - 1));
     args.schedule.row_tokens[row] = token;
+    if (PREPARES) args.down_factors[row] = 1;  // until the gate/up launch finds the row wide
     if (DOWN_ROWS) {
       args.schedule.slot_rows[slot] = {row, weight};
     } else {

@@ -39,29 +39,53 @@ struct Schedule {
 
   DEVICE int tile_count() const { return totals->tiles; }
   DEVICE int row_count() const { return totals->rows; }
+};
 
-  // A whole warp calls `use(tile, column tile)` for each job of one of the `workers`, reading 32 at a time.
-  // If the last round would leave most workers idle, its jobs are cut by tokens into at most MOST_CUTS.
-  template <int MOST_CUTS, typename Use>
-  DEVICE void for_each_job(u32 column_tiles, u32 worker, u32 workers, Use use) const {
-    const u32 jobs = tile_count() * column_tiles, left_over = MOST_CUTS > 1 ? jobs % workers : 0;
-    const u32 whole = jobs - left_over, cuts = left_over ? min(workers / left_over, MOST_CUTS) : 1;
-    uint2 ahead;
-    u32 column_tile;
-    ROLLED for (u32 turn = worker, lane = 0; turn < whole + left_over * cuts;
-                turn += workers, lane = (lane + 1) % 32) {
-      if (lane == 0) {
-        const u32 own = turn + lane_id() * workers;
-        const u32 job = min(own < whole ? own : whole + (own - whole) / cuts, jobs - 1);
-        const ExpertTile tile = ExpertTile::unpacked(tiles[job / column_tiles]);
-        ahead =
-            (own < whole ? tile : tile.cut((own - whole) % cuts, cuts, max(tile.count, 16 * cuts))).packed();
-        column_tile = job % column_tiles;
-      }
-      const ExpertTile tile = ExpertTile::unpacked(
-          {__shfl_sync(ALL_LANES, ahead.x, lane), __shfl_sync(ALL_LANES, ahead.y, lane)});
-      if (MOST_CUTS == 1 || tile.count > 0)
-        use(tile, column_tiles > 1 ? __shfl_sync(ALL_LANES, column_tile, lane) : 0);
+struct Job {
+  ExpertTile tile;
+  u32 column_tile;
+};
+
+// The jobs of one of the `workers`, which a whole warp reads 32 at a time. If the last round would leave most
+// workers idle, its jobs are cut by tokens into at most MOST_CUTS.
+template <int MOST_CUTS, bool SKIPS_EMPTY = false>
+struct JobWalk {
+  const Schedule& schedule;
+  const u32 column_tiles;
+  u32 turn;
+  const u32 workers;
+  const u32 jobs = schedule.tile_count() * column_tiles, left_over = MOST_CUTS > 1 ? jobs % workers : 0;
+  const u32 whole = jobs - left_over, cuts = left_over ? min(workers / left_over, MOST_CUTS) : 1;
+  u32 lane = 0, lane_column_tile;
+  uint2 lane_tile;
+
+  DEVICE JobWalk(const Schedule& schedule, u32 column_tiles, u32 worker, u32 workers)
+      : schedule(schedule), column_tiles(column_tiles), turn(worker), workers(workers) {}
+
+  DEVICE void read_ahead() {
+    const u32 own = turn + lane_id() * workers;
+    const u32 job = min(own < whole ? own : whole + (own - whole) / cuts, jobs - 1);
+    const ExpertTile tile = ExpertTile::unpacked(schedule.tiles[job / column_tiles]);
+    lane_tile =
+        (own < whole ? tile : tile.cut((own - whole) % cuts, cuts, max(tile.count, 16 * cuts))).packed();
+    lane_column_tile = job % column_tiles;
+  }
+
+  // False once there are none left. Cuts leave jobs with no tokens, and so do a token's repeats of an expert.
+  DEVICE bool next(Job& job) {
+    ROLLED while (turn < whole + left_over * cuts) {
+      if (lane == 0) read_ahead();
+      job.tile = ExpertTile::unpacked(
+          {__shfl_sync(ALL_LANES, lane_tile.x, lane), __shfl_sync(ALL_LANES, lane_tile.y, lane)});
+      job.column_tile = column_tiles > 1 ? __shfl_sync(ALL_LANES, lane_column_tile, lane) : 0;
+      turn += workers, lane = (lane + 1) % 32;
+      if (!SKIPS_EMPTY || job.tile.count > 0) return true;
     }
+    return false;
+  }
+
+  template <typename Use>
+  DEVICE void for_each(Use use) {
+    ROLLED for (Job job; next(job);) use(job.tile, job.column_tile);
   }
 };

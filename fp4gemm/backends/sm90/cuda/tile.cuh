@@ -6,9 +6,9 @@
 #include "wide_rows.cuh"
 #include "wide_tokens.cuh"
 
-// The wgmma widths for tiles with fewer than BLOCK_M tokens are 8, 16, 32, 64, 96, 128, 144.
+// The wgmma widths for tiles with fewer than BLOCK_M tokens are 8, 16, 32, 64, 96, 128, 136, 144.
 __host__ __device__ constexpr int next_width(int width) {
-  return width + (width < 16 ? 8 : width < 32 || width >= 128 ? 16 : 32);
+  return width + (width < 16 || width == 128 || width == 136 ? 8 : width < 32 || width > 128 ? 16 : 32);
 }
 
 // Calls `use(first, end)` for runs of fragments, up to the narrowest wgmma that holds `count` tokens. Work on

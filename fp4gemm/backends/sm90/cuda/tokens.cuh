@@ -141,6 +141,11 @@ struct PreparedTokens {
         odd ? uint2{swapped, last} : uint2{first, swapped};
   }
 
+  // One word of a block, where the step's other blocks are not at hand to fill its chunks.
+  DEVICE void scatter_16_bits(int row, u32 block, u32 word, const Octet& x) const {
+    UNROLL for (int i = 0; i < 4; i++)((u32*)chunk(row, block / 4, 4 * word + i))[block % 4] = x.pair[i];
+  }
+
   DEVICE void write_16_bits(int row, u32 index, Octet x) const {
     // A chunk takes one pair from each of the step's four blocks, which is a transpose among four lanes.
     const u32 word = index % 4, block = index / 4 % 4;

@@ -25,12 +25,18 @@ from fp4gemm.target import Target
 
 WARP_ROW_BYTES = 4096  # one warp prepares a row up to this size
 PREPARE_BLOCKS_PER_SM = 4
+MOST_SCATTERED_TOKENS = 48
 SCALED_COLUMNS = 16  # of partials.cuh
 
 
 def _keeps_codes(problem: MoeProblem, down: Pipeline) -> bool:
     """Whether the intermediate is MXFP4 between the launches, and not 16-bit values."""
     return down.fp8 and precision_of(problem) is A4W4
+
+
+def _gate_up_prepares(up: Pipeline) -> bool:
+    """Whether gate/up writes the down GEMM's tokens itself, as intermediate.cuh's `store_prepared`."""
+    return not up.fp8 and up.block_m <= MOST_SCATTERED_TOKENS
 
 
 def _row_threads(problem: MoeProblem, down: Pipeline) -> int:
@@ -46,10 +52,9 @@ def _prepare_spec(problem: MoeProblem, down: Pipeline) -> KernelSpec:
     return KernelSpec("moe_prepare", config_header(constants), threads, shares_sm=True)
 
 
-def two_stage_specs(
-    problem: MoeProblem, **config: Any
-) -> tuple[KernelSpec, KernelSpec, KernelSpec, KernelSpec]:
+def two_stage_specs(problem: MoeProblem, **config: Any) -> tuple[KernelSpec, ...]:
     up, down = gate_up_pipeline(problem, config), down_pipeline(problem, config)
+    prepares = _gate_up_prepares(up)
     sorting = {
         "THREADS": config["sort_threads"],
         "BLOCK_M": up.block_m,
@@ -59,6 +64,7 @@ def two_stage_specs(
         "WEIGHTS": problem.topk_weights,
         "DOWN_ROWS": config["down_turns"] == 0,
         "EXPERT_MAP": problem.expert_map,
+        "PREPARES": prepares,
     }
     # In steps of 1,024 tokens, so that few sizes of the kernel are loaded.
     bitmap_bytes = config["sort_threads"] // 32 * round_up(problem.m, 1024) // 4
@@ -79,9 +85,10 @@ def two_stage_specs(
             N=problem.activation.projections * problem.n,
             BIAS=problem.gate_up_bias,
             EVICT=config["up_evict"],
+            PREPARES=prepares,
             **_activation_constants(problem.activation),
         ),
-        _prepare_spec(problem, down),
+        *([] if prepares else [_prepare_spec(problem, down)]),
         _down_spec(problem, down, config),
     )
 
@@ -121,14 +128,15 @@ def _build_chunk(problem: MoeProblem, target: Target, config: dict[str, Any]) ->
     token_rows, rows = round_up(m, 8), round_up(slots + 7 * active_experts, 8)
     tiles = active_experts + slots // up.block_m
 
-    sort_spec, gate_up_spec, prepare_spec, down_spec = two_stage_specs(problem, **config)
-    rows_at_once = prepare_spec.threads // _row_threads(problem, down)
+    sort_spec, gate_up_spec, *prepare_specs, down_spec = two_stage_specs(problem, **config)
     sort = Launch(sort_spec, ceil_div(problem.experts, sort_spec.threads // 32) + m)
     gate_up = Launch(gate_up_spec, target.compute_units * up.resident)
-    prepare_blocks = ceil_div(rows, rows_at_once)
-    if not down_spec.cooperative:  # which starts early, but only once every block before it has started
-        prepare_blocks = min(prepare_blocks, target.compute_units * PREPARE_BLOCKS_PER_SM)
-    prepare = Launch(prepare_spec, prepare_blocks)
+    prepare = None
+    for spec in prepare_specs:
+        blocks = ceil_div(rows, spec.threads // _row_threads(problem, down))
+        if not down_spec.cooperative:  # which starts early, but only once every block before it has started
+            blocks = min(blocks, target.compute_units * PREPARE_BLOCKS_PER_SM)
+        prepare = Launch(spec, blocks)
     down_blocks = ceil_div(hidden, down.block_n) * turns if turns else target.compute_units * down.resident
     down_and_sum = Launch(down_spec, down_blocks)
 
@@ -141,7 +149,7 @@ def _build_chunk(problem: MoeProblem, target: Target, config: dict[str, Any]) ->
     buffers = (
         scratch.reserve_tokens(token_rows, up),
         [scratch.reserve(nbytes) for nbytes in (12, 8 * tiles, 4 * rows, 4 * rows, 8 * slots)],
-        [scratch.reserve(rows * nbytes) for nbytes in intermediate_bytes],
+        [scratch.reserve(rows * nbytes if prepare else 0) for nbytes in intermediate_bytes],
         scratch.reserve_tokens(rows, down),
         [scratch.reserve(nbytes) for nbytes in ((4 * turns * m * hidden,) if turns else partial_bytes)],
     )
@@ -154,17 +162,24 @@ def _build_chunk(problem: MoeProblem, target: Target, config: dict[str, Any]) ->
             [base + offset for offset in part] for part in buffers
         )
         map_length = 0 if expert_map is None else len(expert_map)
+        tokens, prepared, down_factors = [*tokens, token_rows], [*prepared, rows], prepared[1]
         sort(
-            x.data_ptr(), *tokens, token_rows, *schedule, *_addresses(ids, weights, expert_map), map_length, m
+            x.data_ptr(),
+            *tokens,
+            *schedule,
+            down_factors,
+            *_addresses(ids, weights, expert_map),
+            map_length,
+            m,
         )
         gate_up(
-            *_addresses(w1.data, w1.scales), *tokens, token_rows, *schedule, *intermediate, *_addresses(bias1)
+            *_addresses(w1.data, w1.scales), *tokens, *schedule, *intermediate, *prepared, *_addresses(bias1)
         )
-        prepare(*intermediate, *prepared, rows, *schedule)
+        if prepare:
+            prepare(*intermediate, *prepared, *schedule)
         down_and_sum(
             *_addresses(w2.data, w2.scales),
             *prepared,
-            rows,
             *schedule,
             *_addresses(bias2),
             *sums,
