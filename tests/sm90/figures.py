@@ -7,7 +7,6 @@ import torch
 import fp4gemm
 from fp4gemm import Choice, MoeProblem
 from fp4gemm.testing.cases import case_for
-from fp4gemm.testing.timing import time_cold
 from tests.contract.cases import Layer, exact_linear, exact_moe, normal, random_layer, random_weight
 
 K = 7168
@@ -53,17 +52,17 @@ def print_errors():
             print(f"moe {precision}, fp8 {fp8}:", *(f"{e:.1e}" for e in errors))
 
 
-def print_moe_costs():
+def print_moe_scratch():
     for experts, inter in (257, 256), (33, 512), (33, 2048):
         for tokens in 512, 5120:
             case = case_for(MoeProblem(tokens, inter, K, experts, 9, layout="hopper"), "cuda")
             call = functools.partial(case.run, case.x, "a4w4", None)
-            us, before = time_cold(call), torch.cuda.memory_allocated()
+            before = torch.cuda.memory_allocated()
             torch.cuda.reset_peak_memory_stats()
             scratch = -call().nbytes + torch.cuda.max_memory_allocated() - before
-            print(f"moe {tokens}x{experts}x{inter}: {us:.0f} us, {scratch / 1e6:.0f} MB of scratch")
+            print(f"moe {tokens}x{experts}x{inter}: {scratch / 1e6:.0f} MB of scratch")
 
 
 if __name__ == "__main__":
     print_errors()
-    print_moe_costs()
+    print_moe_scratch()
