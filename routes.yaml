@@ -154,32 +154,42 @@ sm_90:
     - {m: 4096, n: 8192, k: 8192, precision: a8w4, route: two_pass, source: estimated,
        config: {block_m: 256, block_n: 128, splits: 1, groups_k: 1, resident: 1, steps: 2, ahead: false, pace: 0, fp8: true,
                 evict: true, batch: 1, staging_threads: 512, share_sm: false, stages: 2}}
-    # Llama 3 8B's decode, where these beat the rule by 4% or more. They were timed back to back in a graph, at the top M.
-    - {m: 1, n: 4096, k: 4096, precision: a16w4, route: split_k, source: measured, machine: h100,
+    # Llama 3 8B's decode, where these beat the rule by 4% or more. Each was timed at its top M, back to back in a graph,
+    # and `us` includes an elementwise kernel of 1.1 to 1.4 us before it.
+    - {m: 1, n: 4096, k: 4096, precision: a16w4, route: split_k,
+       source: measured, us: 6.93, machine: h100,
        config: {block_m: 1, block_n: 64, splits: 2, groups_k: 2, resident: 1, steps: 2, ahead: false, fp8: true, stages: 4,
                 pace: 1600, evict: true}}
-    - {m: [9, 16], n: 4096, k: 4096, precision: a16w4, route: two_pass, source: measured, machine: h100,
+    - {m: [9, 16], n: 4096, k: 4096, precision: a16w4, route: two_pass,
+       source: measured, us: 7.7, machine: h100,
        config: {block_m: 16, block_n: 64, splits: 2, groups_k: 2, resident: 1, steps: 1, ahead: true, fp8: true, batch: 1,
                 stages: 8, pace: 1500, evict: true, staging_threads: 1024, share_sm: false}}
-    - {m: [9, 16], n: 4096, k: 14336, precision: a16w4, route: two_pass, source: measured, machine: h100,
+    - {m: [9, 16], n: 4096, k: 14336, precision: a16w4, route: two_pass,
+       source: measured, us: 16.09, machine: h100,
        config: {block_m: 16, block_n: 64, splits: 2, groups_k: 2, resident: 1, steps: 2, ahead: false, fp8: true, batch: 1,
                 stages: 3, pace: 1500, evict: true, staging_threads: 1024, share_sm: false}}
-    - {m: [9, 16], n: 28672, k: 4096, precision: a16w4, route: two_pass, source: measured, machine: h100,
+    - {m: [9, 16], n: 28672, k: 4096, precision: a16w4, route: two_pass,
+       source: measured, us: 26.35, machine: h100,
        config: {block_m: 16, block_n: 256, splits: 1, groups_k: 1, resident: 1, steps: 2, ahead: false, fp8: true, batch: 1,
                 stages: 3, pace: 1500, evict: true, staging_threads: 1024, share_sm: false}}
-    - {m: [49, 64], n: 28672, k: 4096, precision: a16w4, route: two_pass, source: measured, machine: h100,
+    - {m: [49, 64], n: 28672, k: 4096, precision: a16w4, route: two_pass,
+       source: measured, us: 33.5, machine: h100,
        config: {block_m: 64, block_n: 128, splits: 1, groups_k: 1, resident: 1, steps: 2, ahead: true, fp8: true, batch: 1,
                 pace: 1500, evict: true, staging_threads: 512, share_sm: false, stages: 4}}
-    - {m: [9, 16], n: 4096, k: 4096, precision: a8w4, route: split_k, source: measured, machine: h100,
+    - {m: [9, 16], n: 4096, k: 4096, precision: a8w4, route: split_k,
+       source: measured, us: 7.11, machine: h100,
        config: {block_m: 16, block_n: 64, splits: 2, groups_k: 2, resident: 1, steps: 2, ahead: false, fp8: true, stages: 4,
                 pace: 1600, evict: true}}
-    - {m: [49, 64], n: 4096, k: 4096, precision: a8w4, route: two_pass, source: measured, machine: h100,
+    - {m: [49, 64], n: 4096, k: 4096, precision: a8w4, route: two_pass,
+       source: measured, us: 8.25, machine: h100,
        config: {block_m: 64, block_n: 64, splits: 2, groups_k: 1, resident: 1, steps: 1, ahead: true, fp8: true, batch: 1,
                 stages: 16, pace: 1500, evict: true, staging_threads: 512, share_sm: false}}
-    - {m: [9, 16], n: 4096, k: 14336, precision: a8w4, route: two_pass, source: measured, machine: h100,
+    - {m: [9, 16], n: 4096, k: 14336, precision: a8w4, route: two_pass,
+       source: measured, us: 15.02, machine: h100,
        config: {block_m: 16, block_n: 64, splits: 2, groups_k: 2, resident: 1, steps: 2, ahead: false, fp8: true, batch: 1,
                 stages: 3, pace: 1500, evict: true, staging_threads: 1024, share_sm: false}}
-    - {m: [49, 64], n: 6144, k: 4096, precision: a8w4, route: two_pass, source: measured, machine: h100,
+    - {m: [49, 64], n: 6144, k: 4096, precision: a8w4, route: two_pass,
+       source: measured, us: 9.72, machine: h100,
        config: {block_m: 64, block_n: 64, splits: 1, groups_k: 2, resident: 1, steps: 1, ahead: true, fp8: true, batch: 1,
                 stages: 7, pace: 1500, evict: true, staging_threads: 512, share_sm: false}}
   moe:
