@@ -100,9 +100,8 @@ class Method:
         weight = MXFP4Tensor.from_packed(codes, scales, rotation=self.settings.rotation).prepare()
         self.specs[bank] = weight.spec
         for key, buffer in zip(keys, (weight.data, weight.scales), strict=True):
-            if (
-                self.reloads_directly
-            ):  # which needs the loaded storage kept, though a layout may use little of it
+            # A direct reload needs the loaded storage kept, though a layout may use little of it.
+            if self.reloads_directly:
                 replace_parameter(layer, key, buffer)
             else:
                 getattr(layer, key).data = buffer

@@ -43,9 +43,8 @@ def seen_tile(tile: tl.tensor, quantizer: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _round_words(words: tl.tensor, quantizer: tl.constexpr, paired: tl.constexpr) -> tl.tensor:
     """Each row is a block."""
-    each: tl.constexpr = (
-        0x10001 if paired else 0x10000
-    )  # times a bf16's bits, it fills a word with that value
+    # Times a bf16's bits, this fills a word with that value.
+    each: tl.constexpr = 0x10001 if paired else 0x10000
     fma: tl.constexpr = pair_fma if paired else fp32_fma
     if paired:
         both = tl.reduce(pair_abs(words), 1, pair_max, keep_dims=True)
