@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import yaml
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fp4gemm
 import fp4gemm.nn
@@ -21,6 +22,12 @@ EXPECTED = torch.load(RELEASE / "expected.pt")
 def assert_as_the_release(result, expected):
     """Another CPU may add in another order, which moves the odd value by one place of bf16."""
     torch.testing.assert_close(result, expected, rtol=2**-7, atol=2**-7 * expected.abs().mean().item())
+
+
+def logits(model, tokens):
+    """torch's fused attention rounds differently on AVX2 and AVX-512, and later layers magnify that."""
+    with sdpa_kernel(SDPBackend.MATH):
+        return model(tokens).logits
 
 
 @pytest.mark.parametrize("name", ["routes.yaml", "overlay.yaml"])
@@ -91,6 +98,6 @@ def test_a_checkpoint_or_a_pickled_model_runs_and_saves_again(name, tmp_path):
         if is_folder
         else torch.load(RELEASE / f"{name}.pt", weights_only=False)
     )
-    assert_as_the_release(model(tokens).logits, expected)
+    assert_as_the_release(logits(model, tokens), expected)
     fp4gemm.nn.save(model, tmp_path)
-    assert_as_the_release(fp4gemm.nn.load(tmp_path)(tokens).logits, expected)
+    assert_as_the_release(logits(fp4gemm.nn.load(tmp_path), tokens), expected)

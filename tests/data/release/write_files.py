@@ -9,6 +9,7 @@ import torch
 import transformers
 from fp4gemm.routing.table_edit import save_row
 from fp4gemm.routing.table_files import SHIPPED_TABLE
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fp4gemm
 import fp4gemm.nn
@@ -138,5 +139,5 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     write_tables()
     write_interface()
-    with torch.no_grad():
+    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
         torch.save(write_weights() | write_modules() | write_models(), "expected.pt")
