@@ -1,6 +1,6 @@
 """sm_90's rule for MoE shapes with no row, which also fills in the options that a row or a caller omits."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from fp4gemm.backends.route import Config
@@ -45,17 +45,17 @@ def _blocks(given: Config, problem: MoeProblem, target: Target) -> Config:
     block_m = given.get("block_m", smallest_holding(wanted, (8, 16, 32, 48, 64, 96, 128, 144, 160)))
     shared = {"block_m": block_m, "fp8": True, "sort_threads": 512}
 
-    # Decoding to 16 bits takes as long as the loads do, so it wants every SM and an early start.
+    # Decoding to 16 bits takes as long as the loads do, so it wants every SM, and to run a step ahead.
     decodes_slowly = not (precision_of(problem).quantizes and given.get("fp8", True))
     active = min(problem.experts, problem.m * problem.top_k)
 
     def gemm_config(gemm: str, blocks: Iterable[Config]) -> Config:
         k, pipeline = (problem.k, gate_up_pipeline) if gemm == "up" else (problem.n, down_pipeline)
-        may_start_early = decodes_slowly and k >= 8 * STEP and f"{gemm}_steps" not in given
+        may_decode_ahead = decodes_slowly and k >= 8 * STEP and f"{gemm}_steps" not in given
         options = (
             {**block, "steps": steps, "ahead": ahead, "resident": 1, "evict": load <= 2 * block_m}
             for block in blocks
-            for steps, ahead in _loops(k, block_m, block["block_n"], may_start_early)
+            for steps, ahead in _loops(k, block_m, block["block_n"], may_decode_ahead)
         )
         configs = (
             {**shared, **{f"{gemm}_{name}": value for name, value in option.items()}, **given}
@@ -79,10 +79,13 @@ def _blocks(given: Config, problem: MoeProblem, target: Target) -> Config:
     }
 
 
-def _loops(k: int, block_m: int, block_n: int, may_start_early: bool) -> list[tuple[int, bool]]:
+def _loops(k: int, block_m: int, block_n: int, may_decode_ahead: bool) -> Iterator[tuple[int, bool]]:
     """`steps` and `ahead`, best first."""
-    early = (2 if block_m <= 16 and block_n == 128 else 1, True)
-    return [early] * (may_start_early and block_n > 64) + [(2, False)] * (k > STEP) + [(1, False)]
+    if may_decode_ahead and block_n > 64:
+        yield (2 if block_m <= 16 and block_n == 128 else 1), True
+    if k > STEP:
+        yield 2, False
+    yield 1, False
 
 
 def _gate_up_blocks(problem: MoeProblem, target: Target, block_m: int, active: int) -> list[Config]:

@@ -132,7 +132,8 @@ def _build_chunk(problem: MoeProblem, target: Target, config: dict[str, Any]) ->
     sort = Launch(sort_spec, ceil_div(problem.experts, sort_spec.threads // 32) + m)
     gate_up = Launch(gate_up_spec, target.compute_units * up.resident)
     prepare = None
-    for spec in prepare_specs:
+    if prepare_specs:
+        (spec,) = prepare_specs
         blocks = ceil_div(rows, spec.threads // _row_threads(problem, down))
         if not down_spec.cooperative:  # which starts early, but only once every block before it has started
             blocks = min(blocks, target.compute_units * PREPARE_BLOCKS_PER_SM)
