@@ -65,9 +65,9 @@ sm_90:
     - {m: 16, n: 2112, k: 7168, route: split_k, source: measured, us: 10.56, machine: h100,
        config: {block_m: 16, block_n: 192, splits: 8, groups_k: 1, resident: 1, steps: 1, ahead: true, pace: 1600, fp8: true,
                 evict: true, stages: 6}}
-    - {m: 16, n: 2112, k: 7168, precision: a16w4, route: split_k, source: measured, us: 12.02, machine: h100,
-       config: {block_m: 16, block_n: 128, splits: 6, groups_k: 1, resident: 1, steps: 2, ahead: false, pace: 0, fp8: true,
-                evict: true, stages: 5}}
+    - {m: 16, n: 2112, k: 7168, precision: a16w4, route: split_k, source: measured, us: 11.2, machine: h100,
+       config: {block_m: 16, block_n: 128, splits: 6, groups_k: 1, resident: 1, steps: 1, ahead: false, pace: 1600, fp8: true,
+                evict: true, stages: 9}}
     - {m: 16, n: 28672, k: 8192, route: two_pass, source: measured, us: 53.22, machine: h100,
        config: {block_m: 16, block_n: 128, splits: 1, groups_k: 1, resident: 1, steps: 2, ahead: true, pace: 1300, fp8: true,
                 evict: true, batch: 1, staging_threads: 1024, share_sm: false, stages: 5}}
@@ -198,10 +198,10 @@ sm_90:
                 up_evict: true, down_block_n: 128, down_teams: 1, down_steps: 2, down_resident: 1, down_evict: true,
                 down_turns: 2}}
     - {m: 512, n: 2048, k: 7168, experts: 33, top_k: 9, precision: a16w4, route: two_stage,
-       source: measured, us: 676.91, machine: h100,
-       config: {block_m: 144, fp8: true, sort_threads: 512, up_block_n: 192, up_groups_k: 1, up_steps: 1, up_resident: 1,
-                up_evict: true, down_block_n: 192, down_teams: 1, down_steps: 1, down_resident: 1, down_evict: true,
-                down_turns: 3}}
+       source: measured, us: 697.8, machine: h100,
+       config: {block_m: 144, fp8: true, sort_threads: 512, up_block_n: 128, up_groups_k: 1, up_steps: 1, up_resident: 1,
+                up_evict: true, down_block_n: 128, down_teams: 1, down_steps: 1, down_resident: 1, down_evict: true,
+                down_turns: 2, up_ahead: true, down_ahead: true}}
     - {m: 16, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 116.74, machine: h100,
        config: {block_m: 16, fp8: true, sort_threads: 512, up_block_n: 64, up_groups_k: 4, up_steps: 2, up_resident: 1,
                 up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 2, down_resident: 1, down_evict: true,
@@ -210,10 +210,10 @@ sm_90:
        config: {block_m: 48, fp8: true, sort_threads: 256, up_block_n: 128, up_groups_k: 1, up_steps: 2, up_resident: 1,
                 up_evict: false, down_block_n: 64, down_teams: 3, down_steps: 2, down_resident: 1, down_evict: true,
                 down_turns: 1}}
-    - {m: 512, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 318.93, machine: h100,
-       config: {block_m: 64, fp8: true, sort_threads: 1024, up_block_n: 192, up_groups_k: 1, up_steps: 2, up_resident: 1,
-                up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 2, down_resident: 1, down_evict: true,
-                down_turns: 1}}
+    - {m: 512, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 313.0, machine: h100,
+       config: {block_m: 32, fp8: true, sort_threads: 1024, up_block_n: 128, up_groups_k: 2, up_steps: 2, up_resident: 1,
+                up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 2, down_resident: 1, down_evict: true, down_turns: 1,
+                shared_sums: true}}
     - {m: 16, n: 256, k: 7168, experts: 257, top_k: 9, precision: a16w4, route: two_stage,
        source: measured, us: 127.34, machine: h100,
        config: {block_m: 16, fp8: true, sort_threads: 512, up_block_n: 64, up_groups_k: 2, up_steps: 4, up_resident: 1,
@@ -233,14 +233,14 @@ sm_90:
        config: {block_m: 16, fp8: true, sort_threads: 512, up_block_n: 64, up_groups_k: 2, up_steps: 2, up_resident: 1,
                 up_evict: true, down_block_n: 64, down_teams: 2, down_steps: 2, down_resident: 1, down_evict: true,
                 down_turns: 1}}
-    - {m: 128, n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 101.28, machine: h100,
+    - {m: 128, n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 93.0, machine: h100,
        config: {block_m: 48, fp8: true, sort_threads: 256, up_block_n: 64, up_groups_k: 2, up_steps: 2, up_resident: 1,
-                up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 1, down_resident: 1, down_evict: true,
-                down_turns: 1}}
-    - {m: 512, n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 182.38, machine: h100,
+                up_evict: true, down_block_n: 64, down_teams: 4, down_steps: 2, down_resident: 1, down_evict: true, down_turns: 1,
+                shared_sums: true}}
+    - {m: 512, n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 170.5, machine: h100,
        config: {block_m: 144, fp8: true, sort_threads: 512, up_block_n: 128, up_groups_k: 1, up_steps: 2, up_resident: 1,
-                up_evict: true, down_block_n: 64, down_teams: 2, down_steps: 1, down_resident: 1, down_evict: true,
-                down_turns: 1}}
+                up_evict: true, down_block_n: 64, down_teams: 2, down_steps: 2, down_resident: 1, down_evict: true, down_turns: 1,
+                shared_sums: true}}
     - {m: 16, n: 512, k: 7168, experts: 33, top_k: 9, precision: a16w4, route: two_stage,
        source: measured, us: 86.9, machine: h100,
        config: {block_m: 16, fp8: true, sort_threads: 512, up_block_n: 64, up_groups_k: 2, up_steps: 2, up_resident: 1,
@@ -269,18 +269,18 @@ sm_90:
                 up_evict: false, down_block_n: 64, down_teams: 3, down_steps: 2, down_resident: 1, down_evict: true,
                 down_turns: 1}}
     - {m: 512, n: 256, k: 7168, experts: 257, top_k: 9, precision: a8w4, route: two_stage, source: estimated,
-       config: {block_m: 64, fp8: true, sort_threads: 1024, up_block_n: 192, up_groups_k: 1, up_steps: 2, up_resident: 1,
-                up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 2, down_resident: 1, down_evict: true,
-                down_turns: 1}}
+       config: {block_m: 32, fp8: true, sort_threads: 1024, up_block_n: 128, up_groups_k: 2, up_steps: 2, up_resident: 1,
+                up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 2, down_resident: 1, down_evict: true, down_turns: 1,
+                shared_sums: true}}
     - {m: 16, n: 512, k: 7168, experts: 33, top_k: 9, precision: a8w4, route: two_stage, source: estimated,
        config: {block_m: 16, fp8: true, sort_threads: 512, up_block_n: 64, up_groups_k: 2, up_steps: 2, up_resident: 1,
                 up_evict: true, down_block_n: 64, down_teams: 2, down_steps: 2, down_resident: 1, down_evict: true,
                 down_turns: 1}}
     - {m: 128, n: 512, k: 7168, experts: 33, top_k: 9, precision: a8w4, route: two_stage, source: estimated,
        config: {block_m: 48, fp8: true, sort_threads: 256, up_block_n: 64, up_groups_k: 2, up_steps: 2, up_resident: 1,
-                up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 1, down_resident: 1, down_evict: true,
-                down_turns: 1}}
+                up_evict: true, down_block_n: 64, down_teams: 4, down_steps: 2, down_resident: 1, down_evict: true, down_turns: 1,
+                shared_sums: true}}
     - {m: 512, n: 512, k: 7168, experts: 33, top_k: 9, precision: a8w4, route: two_stage, source: estimated,
        config: {block_m: 144, fp8: true, sort_threads: 512, up_block_n: 128, up_groups_k: 1, up_steps: 2, up_resident: 1,
-                up_evict: true, down_block_n: 64, down_teams: 2, down_steps: 1, down_resident: 1, down_evict: true,
-                down_turns: 1}}
+                up_evict: true, down_block_n: 64, down_teams: 2, down_steps: 2, down_resident: 1, down_evict: true, down_turns: 1,
+                shared_sums: true}}

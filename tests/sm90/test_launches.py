@@ -172,11 +172,12 @@ def test_the_launches_of_a_moe_layer(record, given, precision):
 
     sort, gate_up, *prepares, down = launches
     assert len(prepares) == (precision != "a16w4" or "block_m" not in given)
-    tensors = {"x.values": x, "ids": ids, "weights": weights, "expert_map": expert_map}
-    check_operands(sort, tensors, {"tokens": M, "map_length": 7})
+    routing = {"routing.ids": ids, "routing.expert_map": expert_map}
+    counts = {"tokens": M, "routing.map_length": 7, "routing.experts": EXPERTS, "routing.slots": M * TOP_K}
+    check_operands(sort, {"x.values": x, "weights": weights} | routing, counts)
     for launch, bank, bias in zip((gate_up, down), banks, biases, strict=True):
         tensors = {"weights.pieces": bank.data, "weights.rows": bank.scales, "bias": bias, "y": out}
-        check_operands(launch, tensors, {"tokens": M})
+        check_operands(launch, tensors | routing, counts)
     assert all(same_buffers(sort, launch, "schedule.") for launch in launches)
     assert same_buffers(sort, gate_up, "prepared.") and sort.words["prepared.rows"] >= M
     for prepare in prepares:

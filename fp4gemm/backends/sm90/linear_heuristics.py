@@ -125,7 +125,7 @@ def _octave_tilings(largest: LinearProblem, target: Target, role: Role) -> dict[
     """The tiling of each size in the octave that ends at this problem's M. They share as few as will do."""
     layer, problems = _without_sizes(largest), [replace(largest, m=m) for m in _octave(largest.m)]
     kept = _fastest(largest, target, role, ())
-    eighths = problems[:: ceil_div(len(problems), 8)]
+    eighths = [*problems[:: ceil_div(len(problems), 8)], problems[-1]]
     suggested = (_as_options(tiling) for each in eighths for tiling in _tilings(each, target, role))
     loops = {tiling: _with_loop(tiling, layer, role) for tiling in dict.fromkeys(suggested)}  # type: ignore[arg-type]
     tilings = [tiling for tiling, (_, _, penalty) in loops.items() if penalty < math.inf]

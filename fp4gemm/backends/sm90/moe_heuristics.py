@@ -13,10 +13,24 @@ from fp4gemm.problem import CHUNK_TOKENS, MoeProblem, precision_of
 from fp4gemm.target import Target
 
 MOST_SLABS = 64
+SHORT_CHUNKS = (16, 32, 64, 128)
 _CACHED_SUM_BYTES = 30_000_000
+_SHARED_SUM_BYTES = 64 * 1024  # more would leave the ring too short
 
 
 def complete_two_stage(given: Config, problem: MoeProblem, target: Target) -> Config:
+    """The sums of few tokens go in shared memory, which must hold those of a whole chunk."""
+    chunk = given.get("chunk", smallest_holding(problem.m, (*SHORT_CHUNKS, 256, 512)))
+    if given.get("shared_sums"):
+        return _complete({**given, "chunk": chunk}, problem, target)
+    config = _complete(given, problem, target)
+    shared = {**config, "shared_sums": True, "chunk": chunk}
+    down = down_pipeline(problem, shared)
+    pays = 4 * chunk * down.block_n <= _SHARED_SUM_BYTES and not down.fault() and not down.is_cramped
+    return shared if given.get("shared_sums", pays) else config
+
+
+def _complete(given: Config, problem: MoeProblem, target: Target) -> Config:
     """The down kernel adds into sums if they stay in L2, or chunks keep them there. Else it stores rows."""
     with_sums = {name: value for name, value in given.items() if (name, value) != ("down_turns", 0)}
     turns = _blocks(with_sums, problem, target)["down_turns"]
@@ -35,7 +49,8 @@ def complete_two_stage(given: Config, problem: MoeProblem, target: Target) -> Co
     fp32 = given.get("fp32_partials", False)
     slabs = ceil_div(column_tiles, max(column_tiles * turns * (1 if fp32 else 2) // problem.top_k, 1))
     slabs = given.get("down_slabs", 1 if config["down_turns"] else min(slabs, MOST_SLABS))
-    return {**config, "down_slabs": slabs, "fp32_partials": fp32, "chunk": chunk}
+    shared_sums = given.get("shared_sums", False)
+    return {**config, "down_slabs": slabs, "fp32_partials": fp32, "shared_sums": shared_sums, "chunk": chunk}
 
 
 def _blocks(given: Config, problem: MoeProblem, target: Target) -> Config:
@@ -64,7 +79,7 @@ def _blocks(given: Config, problem: MoeProblem, target: Target) -> Config:
         return first_sound(configs, lambda config: pipeline(problem, config))
 
     up = gemm_config("up", _gate_up_blocks(problem, target, block_m, active))
-    # Teams hide one another's epilogues, but need a ring that holds a whole tile for each.
+    # Teams hide one another's epilogues, but want a ring that holds a whole tile for each.
     widths = (128, 192) if decodes_slowly and block_m <= 48 else (128,)
     widest = min(widths, key=lambda width: width * ceil_div(active, _most_turns(problem, target, width, 1)))
     shapes = (

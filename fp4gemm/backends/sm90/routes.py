@@ -30,7 +30,7 @@ from fp4gemm.backends.sm90.linear_heuristics import (
     complete_two_pass,
     linear_rule,
 )
-from fp4gemm.backends.sm90.moe_heuristics import MOST_SLABS, complete_two_stage
+from fp4gemm.backends.sm90.moe_heuristics import MOST_SLABS, SHORT_CHUNKS, complete_two_stage
 from fp4gemm.backends.sm90.search import (
     direct_candidates,
     direct_variations,
@@ -88,13 +88,13 @@ _DENSE_WGMMA_OPTIONS = {
 }
 _SPLIT_K_OPTIONS = {"block_m": (1, 2, 4, 8, 16, 32, 48, 64), **_DENSE_WGMMA_OPTIONS, "fp8": _FLAG}
 _ONE_PASS_OPTIONS = {
-    "block_m": (*_WGMMA_WIDTHS, *range(176, InPlacePipeline.most_tokens + 1, 16)),
+    "block_m": (*_WGMMA_WIDTHS, *range(168, InPlacePipeline.most_tokens + 1, 8)),
     **_DENSE_WGMMA_OPTIONS,
     "batch": (1, 2),
 }
 _TWO_PASS_OPTIONS = {
     **_ONE_PASS_OPTIONS,
-    "block_m": (*_WGMMA_WIDTHS, *range(176, DensePipeline.most_tokens + 1, 16)),
+    "block_m": (*_WGMMA_WIDTHS, *range(168, DensePipeline.most_tokens + 1, 8)),
     "fp8": _FLAG,
     "staging_threads": (128, 256, 512, 1024),
     "share_sm": _FLAG,
@@ -108,7 +108,8 @@ _TWO_STAGE_OPTIONS = {
     "down_slabs": range(1, MOST_SLABS + 1),
     "fp32_partials": _FLAG,
     "sort_threads": (256, 512, 1024),
-    "chunk": range(256, CHUNK_TOKENS + 1, 256),
+    "shared_sums": _FLAG,
+    "chunk": (*SHORT_CHUNKS, *range(256, CHUNK_TOKENS + 1, 256)),
     "fp8": _FLAG,
 }
 

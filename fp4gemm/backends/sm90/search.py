@@ -83,13 +83,14 @@ def two_stage_variations(config: Config, problem: MoeProblem, target: Target) ->
         yield {**without("up_"), "up_block_n": block_n, "up_groups_k": groups_k, "up_resident": resident}
     for block_n, teams in (64, 2), (64, 3), (64, 4), (128, 1), (128, 2), (192, 1):
         yield {**without("down_"), "down_block_n": block_n, "down_teams": teams}
-    yield {**without("down_"), "down_turns": 0}
+    yield {**without("down_"), "down_turns": 0, "shared_sums": False}
     for gemm, steps in itertools.product(("up", "down"), (1, 2, 3, 4)):
         yield {**config, f"{gemm}_steps": steps}
     for threads in 256, 512, 1024:
         yield {**config, "sort_threads": threads}
     for flag in "up_evict", "down_evict", "up_ahead", "down_ahead":
         yield {**config, flag: not config[flag]}
+    yield {**without("chunk"), "shared_sums": not config["shared_sums"]}
     for chunk in 512, 1024, 2048, CHUNK_TOKENS:
         if problem.m > min(chunk, config["chunk"]):
             yield {**without("down_"), "chunk": chunk}

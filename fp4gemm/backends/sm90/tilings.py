@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from fp4gemm.backends.route import Config
 from fp4gemm.backends.sm90.geometry.dense import DensePipeline, InPlacePipeline
+from fp4gemm.backends.sm90.geometry.pipeline import MOST_WGMMA_TOKENS
 from fp4gemm.backends.sm90.layout import STEP
 from fp4gemm.format.layouts import ceil_div, round_up
 from fp4gemm.problem import LinearProblem
@@ -31,11 +32,15 @@ def split_k_tilings(problem: LinearProblem, target: Target) -> Iterator[Config]:
             }
 
 
+def _width_holding(tokens: int) -> int:
+    return round_up(tokens, 16 if 8 < tokens <= MOST_WGMMA_TOKENS else 8)
+
+
 def _token_tiles(m: int, widest: int) -> set[int]:
     """Widths that cut m tokens into even tiles, with little to spare: the largest few, and all from 128."""
     most = max(ceil_div(m, 128), 8)
     counts = (tiles for width in range(16, widest + 1, 16) if (tiles := ceil_div(m, width)) <= most)
-    widths = sorted({8 if m <= 8 else round_up(ceil_div(m, tiles), 16) for tiles in counts})
+    widths = sorted({_width_holding(ceil_div(m, tiles)) for tiles in counts})
     return {*widths[-4 if m > 64 else -2 if m > 16 else -1 :], *(width for width in widths if width >= 128)}
 
 

@@ -6,9 +6,12 @@
 constexpr int BLOCK_N = 64 * GROUPS_N, COLUMN_WARPS = 4 * GROUPS_N;
 constexpr int COLUMN_TILES = ceil_div(N, BLOCK_N);
 
-using Reduction = SplitKReduction<COLUMN_WARPS * FRAGMENTS, GROUPS_K, CONSUMER_WARPS>;
+using Reduction = SplitKReduction<COLUMN_WARPS * FRAGMENTS, GROUPS_K, CONSUMER_WARPS, SUMS_IN_RING>;
 
-DEVICE Reduction tile_reduction() { return {(float4*)(shared_memory + RING_BYTES)}; }
+DEVICE Reduction tile_reduction() {
+  return {shared_memory + RING_BYTES, (float4*)(shared_memory + (SUMS_IN_RING ? 0 : RING_BYTES))};
+}
+
 DEVICE int block_first_step() { return Reduction::rank() * TILE_STAGES * STAGE_STEPS; }
 
 // Columns past N multiply the last strip again, and are not stored.

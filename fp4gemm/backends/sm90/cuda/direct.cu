@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) fp4gemm_direct(const Ar
   const int first_column = tile % COLUMN_TILES * 16 * WARPS_N, column = first_column + 16 * column_warp;
   const int strip = min(column / STRIP_ROWS, STRIPS - 1), half = column / 16 % 2;
   Octet* slice = slices + team * TEAM_LOADS * 32;
-  const Reduction reduction{(float4*)(slices + WARPS_K * TEAM_LOADS * 32)};
+  const Reduction reduction{(u8*)(slices + WARPS_K * TEAM_LOADS * 32)};
 
   Octet x[LOADS];
   WeightStep w[ROUND_STEPS];

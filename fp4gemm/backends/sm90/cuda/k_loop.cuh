@@ -1,17 +1,18 @@
 // The K loop of every wgmma kernel: a warpgroup decodes 64 weight rows into registers and multiplies them by
 // a tile of tokens in shared memory.
 //
-// The FP8 tensor cores keep only about 14 bits as they sum, so their sum is added to an fp32 one after each
-// batch of BATCH stages. With AHEAD, the next batch is decoded while this one is multiplied.
+// The FP8 tensor cores keep only about 14 bits as they sum, so with PROMOTES their sum is added to an fp32
+// one after each batch of BATCH stages. With AHEAD, the next batch is decoded while this one is multiplied.
 #pragma once
 #include "producer.cuh"
 #include "wgmma.cuh"
 
 constexpr int BATCH_STEPS = BATCH * GROUP_STEPS, BATCHES = TILE_STAGES / BATCH;
-// The steps of a tile's last batch that lie inside K, if they are the same for every warpgroup.
-constexpr int LAST_BATCH_STEPS = SPLITS * GROUPS_K == 1 ? STEPS - (BATCHES - 1) * BATCH_STEPS : BATCH_STEPS;
-constexpr bool MULTIPLIES_PAST_K = RAGGED_STEPS && (SPLITS * GROUPS_K > 1 || BATCHES == 1);
-constexpr int STEP_MMAS = 4 * PANELS_PER_STEP, FRAGMENTS = BLOCK_M / 8;
+constexpr int STEP_MMAS = 4 * PANELS_PER_STEP, BATCH_MMAS = BATCH_STEPS * STEP_MMAS, FRAGMENTS = BLOCK_M / 8;
+// Prepared tokens are shuffled within a step, so only x in place can end inside one.
+constexpr int ROW_MMAS = X_IN_PLACE ? K * STEP_MMAS / STEP : STEPS * STEP_MMAS;
+constexpr int LAST_BATCH_MMAS = STOPS_AT_K ? ROW_MMAS - (BATCHES - 1) * BATCH_MMAS : BATCH_MMAS;
+constexpr bool MULTIPLIES_PAST_K = RAGGED_STEPS && !STOPS_AT_K;
 
 // A consumer warp's share of a tile: GROUP_STEPS steps of each stage, of half a strip.
 struct WarpSteps {
@@ -87,11 +88,12 @@ DEVICE void decode_row_in_order(u32 (&fragments)[STEP_MMAS][4], int row, const u
   }
 }
 
-// Issues a step's wgmmas, for the WIDTH tokens from that address on.
+// Issues a step's first `mmas` wgmmas, for the WIDTH tokens from that address on.
 template <int WIDTH>
-DEVICE void multiply_step(float* acc, const u32 (&fragments)[STEP_MMAS][4], u32 tokens, bool add) {
+DEVICE void multiply_step(float* acc, const u32 (&fragments)[STEP_MMAS][4], u32 tokens, bool add,
+                          int mmas = STEP_MMAS) {
   const u64 descriptor = panel_descriptor(tokens);
-  UNROLL for (int i = 0; i < STEP_MMAS; i++) {
+  UNROLL for (int i = 0; i < STEP_MMAS && i < mmas; i++) {
     wgmma<WIDTH>(acc, fragments[i], descriptor + i / 4 * (PANEL_BYTES / 16) + i % 4 * 2, add || i > 0);
   }
 }
@@ -108,7 +110,7 @@ DEVICE float4 at_true_scale(const float* f, const Factors& factors, int fragment
 template <int WIDTH>
 struct KLoop {
   // The largest tiles are multiplied in two slices, so that the FP8 sum takes half as many registers.
-  static constexpr int SLICES = WIDTH > 160 ? 2 : 1, SLICE = WIDTH / SLICES;
+  static constexpr int FIRST_SLICE = WIDTH > 160 ? round_up(WIDTH / 2, 8) : WIDTH;
 
   Ring& ring;
   float* acc;
@@ -141,39 +143,41 @@ struct KLoop {
     UNROLL for (int index = 0; index < BATCH_STEPS; index++) decode(batch, index);
   }
 
-  template <int LIVE_STEPS = BATCH_STEPS>
+  // Multiplies a batch by the slices of tokens from FIRST on.
+  template <int MMAS = BATCH_MMAS, int FIRST = 0>
   DEVICE void multiply(Batch& batch, Batch* next) {
+    constexpr int SLICE = FIRST == 0 ? FIRST_SLICE : WIDTH - FIRST;
+    constexpr bool DECODES = !AHEAD && FIRST == 0, LAST = FIRST + SLICE == WIDTH;
     float fp8_acc[SLICE / 2];
-    UNROLL for (int slice = 0; slice < SLICES; slice++) {
-      const bool decodes = !AHEAD && slice == 0, last = slice == SLICES - 1;
-      float* slice_acc = acc + slice * SLICE / 2;
-      UNROLL for (int index = 0; index < BATCH_STEPS; index++) {
-        if (decodes) decode(batch, index);
-        if (index >= LIVE_STEPS) continue;
-        if (decodes || index == 0) wgmma_fence();
-        const u32 tokens = steps.tokens(ring, batch.token_slots[index / GROUP_STEPS], index % GROUP_STEPS);
-        multiply_step<SLICE>(FP8 ? fp8_acc : slice_acc, batch.fragments[index], tokens + slice * SLICE * 128,
-                             !FP8 || index > 0);
-      }
-      if (!FP8 && !last) continue;
-      wgmma_commit();
-      if (last && next) decode_all(*next);
-      wgmma_wait();
-      UNROLL for (int i = 0; i < (FP8 ? SLICE : WIDTH) / 2; i++) pin(FP8 ? fp8_acc[i] : acc[i]);
-      if (last) {
-        UNROLL for (int slot : batch.slots) ring.release(slot);
-      }
-      if (FP8) {
-        UNROLL for (int i = 0; i < SLICE / 2; i++) slice_acc[i] += fp8_acc[i];
-      }
+    float* slice_acc = acc + FIRST / 2;
+    UNROLL for (int index = 0; index < BATCH_STEPS; index++) {
+      if (DECODES) decode(batch, index);
+      if (index * STEP_MMAS >= MMAS) continue;
+      if (DECODES || index == 0) wgmma_fence();
+      const u32 tokens = steps.tokens(ring, batch.token_slots[index / GROUP_STEPS], index % GROUP_STEPS);
+      multiply_step<SLICE>(PROMOTES ? fp8_acc : slice_acc, batch.fragments[index], tokens + FIRST * 128,
+                           !PROMOTES || index > 0, MMAS - index * STEP_MMAS);
     }
+    if (PROMOTES || LAST) {
+      wgmma_commit();
+      if (LAST && next) decode_all(*next);
+      wgmma_wait();
+      UNROLL for (int i = 0; i < (PROMOTES ? SLICE : WIDTH) / 2; i++) pin(PROMOTES ? fp8_acc[i] : acc[i]);
+    }
+    if (LAST) {
+      UNROLL for (int slot : batch.slots) ring.release(slot);
+    }
+    if (PROMOTES) {
+      UNROLL for (int i = 0; i < SLICE / 2; i++) slice_acc[i] += fp8_acc[i];
+    }
+    if constexpr (!LAST) multiply<MMAS, FIRST + SLICE>(batch, next);
   }
 
   DEVICE void run() {
     Batch even, odd;
     UNROLL for (int i = 0; i < WIDTH / 2; i++) {
       acc[i] = 0;
-      if (!FP8) pin(acc[i]);
+      if (!PROMOTES) pin(acc[i]);
     }
     if constexpr (AHEAD) {
       decode_all(even);
@@ -182,15 +186,15 @@ struct KLoop {
         multiply(odd, &even);
       }
       if (BATCHES % 2 == 0) multiply(even, &odd);
-      multiply<LAST_BATCH_STEPS>(BATCHES % 2 == 0 ? odd : even, nullptr);
+      multiply<LAST_BATCH_MMAS>(BATCHES % 2 == 0 ? odd : even, nullptr);
     } else {
       // Without a loop round a lone batch, ptxas runs its wgmmas one at a time. It cannot know that z is 1.
-      constexpr int WHOLE = BATCHES > 1 && LAST_BATCH_STEPS < BATCH_STEPS ? BATCHES - 1 : BATCHES;
+      constexpr int WHOLE = LAST_BATCH_MMAS < BATCH_MMAS ? BATCHES - 1 : BATCHES;
       const int batches = WHOLE > 1 ? WHOLE : gridDim.z;
       int done = 0;
       ROLLED do multiply(even, nullptr);
       while (++done < batches);
-      if (WHOLE < BATCHES) multiply<LAST_BATCH_STEPS>(even, nullptr);
+      if (WHOLE < BATCHES) multiply<LAST_BATCH_MMAS>(even, nullptr);
     }
   }
 };

@@ -4,16 +4,18 @@
 // expert tiles, as do the TEAMS within a block. Each block adds its results into fp32 sums of its own, tile
 // after tile, so their order is fixed and no [tokens x top_k, H] partials are written. At the end the cluster
 // adds up its blocks' sums.
-#include "down_tile.cuh"
+#include "sums.cuh"
 
 struct Arguments {
   DownInputs in;
-  float* sums;  // [N / 16][TURNS][tokens][16]
+  float* sums;  // [N / 16][TURNS][tokens][16], unless they are in shared memory
   u16* y;
   i64 tokens;
 };
 
-static_assert(METADATA_END + 8 * CONSUMER_WARPS == SHARED_BYTES, "geometry/ must agree");
+constexpr int SUMS_START = METADATA_END + 8 * CONSUMER_WARPS;
+static_assert(SUMS_START + TEAM_WARPS * SharedSums::QUADS * sizeof(float4) == SHARED_BYTES,
+              "geometry/ must agree");
 
 // Passes the right to add to 16 columns of the sums from team to team, in the order of their tiles.
 struct OrderedBarrier {
@@ -37,51 +39,45 @@ struct OrderedBarrier {
   }
 };
 
-DEVICE int turn() { return blockIdx.x % TURNS; }
 DEVICE int column_tile() { return blockIdx.x / TURNS; }
 
-// Calls `use(fragment, whole)` for the fragments that hold `count` tokens; `whole` if all its tokens are
-// wanted.
-template <typename Use>
-DEVICE void for_each_fragment(int count, int wanted, Use use) {
-  for_each_run(count, [&](int first, int end) {
-    if (8 * end <= wanted) {
-      UNROLL for (int i = first; i < end; i++) use(i, true);
-    } else {
-      UNROLL for (int i = first; i < end; i++) use(i, false);
-    }
-  });
+DEVICE auto warp_sums(const Arguments& args, int team_warp) {
+  if constexpr (SHARED_TOKENS > 0) {
+    return SharedSums{(float4*)(shared_memory + SUMS_START) + team_warp * SharedSums::QUADS};
+  } else {
+    return GlobalSums(args.sums, warp_column(column_tile(), team_warp), args.tokens);
+  }
 }
 
+template <typename Sums>
 DEVICE void add_tile(const DownInputs& in, Ring& ring, OrderedBarrier& order,
-                     const EpilogueMetadata& metadata, float* lane_sums, bool in_range) {
+                     const EpilogueMetadata& metadata, const Sums& sums, bool in_range) {
   multiply_job(in, ring, order.warp, column_tile(), metadata, [&](int count, auto fragment_of) {
     const int wanted = in_range ? count : 0;
+    auto addends_of = [&](int i) { return Addends(metadata, i, fragment_of(i)); };
     order.wait();
-    for_each_fragment(count, wanted, [&](int i, bool whole) {
-      const int first = EpilogueMetadata::first_token(i);
-      const float2 weight = *(const float2*)(metadata.weights + first);
-      const uint2 token = *(const uint2*)(metadata.tokens + first);
-      const float4 f = fragment_of(i);
-      if (whole || first < wanted)
-        add_to_global(lane_sums + 16 * u64(token.x), weight.x * f.x, weight.x * f.z);
-      if (whole || first + 1 < wanted)
-        add_to_global(lane_sums + 16 * u64(token.y), weight.y * f.y, weight.y * f.w);
+    for_each_run(count, [&](int first, int end) {
+      if (8 * end <= wanted) {
+        sums.add(first, end, addends_of, [](int, int) { return true; });
+      } else {
+        sums.add(first, end, addends_of, [&](int i, int j) { return metadata.first_token(i) + j < wanted; });
+      }
     });
     order.arrive();
   });
 }
 
 // Writes 16 columns of y, for one team's share of the tokens.
-DEVICE void store_totals(const float4* sums, u16* y, int tokens, int team) {
-  constexpr int AT_ONCE = TURNS > 2 ? 2 : 8, STRIDE = 32 * TURNS * TEAMS;
+template <typename Sums>
+DEVICE void store_totals(const Sums& sums, u16* y, int tokens, int team) {
+  constexpr int AT_ONCE = SHARED_TOKENS ? 1 : ceil_div(16, TURNS), STRIDE = 32 * TURNS * TEAMS;
   const int quads = 4 * tokens;
   ROLLED for (int first = (turn() * TEAMS + team) * 32 + lane_id(); first < quads;
               first += AT_ONCE * STRIDE) {
     float4 totals[AT_ONCE] = {};
     UNROLL for (int i = 0; i < AT_ONCE; i++) {
       UNROLL for (int block = 0; block < TURNS; block++) {
-        totals[i] = totals[i] + __ldcg(sums + block * quads + min(first + i * STRIDE, quads - 1));
+        totals[i] = totals[i] + sums.load(block, min(first + i * STRIDE, quads - 1));
       }
     }
     UNROLL for (int i = 0; i < AT_ONCE; i++) {
@@ -111,20 +107,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
               tiles = args.in.schedule.tile_count();
     const int column = warp_column(column_tile(), team_warp);
     const bool in_range = column < N;
-    float* column_sums = args.sums + i64(column) * TURNS * tokens;
-    float* own_sums = column_sums + turn() * tokens * 16;
+    const auto sums = warp_sums(args, team_warp);
     for (int quad = team * 32 + lane_id(); in_range && quad < 4 * tokens; quad += 32 * TEAMS)
-      __stcg((float4*)own_sums + quad, float4{});
+      sums.clear(quad);
     sync_threads(1, 32 * CONSUMER_WARPS);
 
-    float* lane_sums = own_sums + lane_id() / 4 * 2;
-    // Hiding how the pointer was made leaves one instruction for each token's address.
-    asm("" : "+l"(lane_sums));
     MetadataRing metadata{ring, team};
     ring.skip_tiles(team);
     pdl_wait();
     ROLLED for (int tile = turn() + team * TURNS; tile < tiles; tile += TURNS * TEAMS) {
-      add_tile(args.in, ring, order, metadata.next(TEAMS), lane_sums, in_range);
+      add_tile(args.in, ring, order, metadata.next(TEAMS), sums, in_range);
+      // The ring then knows that every stage up to here is released.
+      if (TEAMS_LAP) sync_threads(2 + team, 32 * TEAM_WARPS);
       ring.skip_tiles(TEAMS - 1);
     }
     if (TURNS > 1) {
@@ -132,6 +126,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
     } else {
       sync_threads(1, 32 * CONSUMER_WARPS);
     }
-    if (in_range) store_totals((const float4*)column_sums, args.y + column, tokens, team);
+    if (in_range) store_totals(sums, args.y + column, tokens, team);
+    // A block's shared memory must outlast the others' loads from it.
+    if (SHARED_TOKENS > 0 && TURNS > 1) cluster_arrive(), cluster_wait();
   }
 }

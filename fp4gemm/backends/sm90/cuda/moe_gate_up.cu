@@ -5,6 +5,7 @@
 // Without a gate both strips are up rows, and a group ends with two.
 #include "activation.cuh"
 #include "intermediate.cuh"
+#include "routing.cuh"
 #include "schedule.cuh"
 #include "tile.cuh"
 
@@ -23,12 +24,30 @@ struct Arguments {
   Intermediate<INTERMEDIATE> intermediate;
   PreparedTokens down_tokens;  // written in its place, with PREPARES
   const void* bias;
+  Routing routing;
 };
 
 // The strip of the bank that warps 2i and 2i + 1 multiply.
 DEVICE i64 strip_of(int expert, int column_tile, int i) {
   const int block = column_tile * GROUPS_N * GROUP_BLOCKS + (GATED ? i / 2 : i);
   return i64(expert) * STRIPS + GATED * i % 2 * INTERMEDIATE_BLOCKS + min(block, INTERMEDIATE_BLOCKS - 1);
+}
+
+// Memory would idle while the sort runs, so a warp asks L2 for the start of what is likely to be the first
+// job.
+DEVICE void prefetch_first_job(const Arguments& args) {
+  constexpr int BYTES = 96 * 1024, BYTES_PER_CLOCK = 1500, STEP_BYTES = 2 * GROUPS_N * PIECE_BYTES;
+  const int expert = args.routing.sampled_expert(blockIdx.x / COLUMN_TILES);
+  if (expert >= 0 && elect_one()) {
+    Metronome metronome;
+    ROLLED for (int step = 0; step < min(BYTES / RESIDENT_BLOCKS / STEP_BYTES, STEPS); step++) {
+      metronome.wait(STEP_BYTES, BYTES_PER_CLOCK);
+      UNROLL for (int i = 0; i < 2 * GROUPS_N; i++) {
+        prefetch_to_l2(args.weights.piece(strip_of(expert, blockIdx.x % COLUMN_TILES, i), step), PIECE_BYTES);
+      }
+    }
+  }
+  __syncwarp();
 }
 
 // Four values of an exchange, summed over the groups that divide K.
@@ -94,6 +113,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     fp4gemm_moe_gate_up(const __grid_constant__ Arguments args) {
   const int warp = warp_id();
   Ring ring(warp);
+  if (warp == 0) prefetch_first_job(args);
   pdl_wait();
   // Only now, so that the later launches can read the schedule as soon as they start.
   pdl_launch_dependents();

@@ -1,36 +1,23 @@
 // The first MoE launch. Its first blocks sort slots by expert; each of the others prepares one token.
 //
-// A sorting block counts every expert's slots, and lays out the rows of THREADS / 32 experts from a bitmap of
+// A sorting block counts every expert's slots, and lays out the rows of OWN_EXPERTS from a bitmap of
 // their tokens. The bitmap keeps tokens in order, and merges a token's repeats of an expert into one row.
 // The last experts come first: shared experts are numbered last, and their long tiles should start early.
+#include "routing.cuh"
 #include "schedule.cuh"
 #include "tokens.cuh"
 
-constexpr int OWN_EXPERTS = THREADS / 32, SORTING_BLOCKS = ceil_div(EXPERTS, OWN_EXPERTS);
+constexpr int SORTING_BLOCKS = ceil_div(EXPERTS, OWN_EXPERTS);
 
 struct Arguments {
   DenseTokens x;
   PreparedTokens prepared;
   Schedule schedule;
   float* down_factors;
-  const void* ids;
+  Routing routing;
   const void* weights;
-  const void* expert_map;
-  i64 map_length, tokens;
+  i64 tokens;
 };
-
-template <Type TYPE>
-DEVICE i64 read_index(const void* indices, i64 at) {
-  return TYPE == Type::int64 ? __ldg((const i64*)indices + at) : __ldg((const int*)indices + at);
-}
-
-// A slot's expert in this bank, or -1.
-DEVICE int expert_of(const Arguments& args, int slot) {
-  i64 id = read_index<IDS>(args.ids, slot);
-  if (EXPERT_MAP != Type::none)
-    id = id >= 0 && id < args.map_length ? read_index<EXPERT_MAP>(args.expert_map, id) : -1;
-  return id >= 0 && id < EXPERTS ? id : -1;
-}
 
 DEVICE float weight_of(const Arguments& args, int slot) {
   return to_float<WEIGHTS>(load_bits<WEIGHTS>(args.weights, slot));
@@ -46,7 +33,7 @@ DEVICE void for_each_slot(const Arguments& args, Use use) {
     float weights[AT_ONCE];
     UNROLL for (int i = 0; i < AT_ONCE; i++) {
       weights[i] = weight_of(args, min(first + i * THREADS, slots - 1));
-      experts[i] = expert_of(args, min(first + i * THREADS, slots - 1));
+      experts[i] = args.routing.expert_of(min(first + i * THREADS, slots - 1));
     }
     UNROLL for (int i = 0; i < AT_ONCE; i++) {
       const u32 slot = first + i * THREADS;
@@ -58,7 +45,7 @@ DEVICE void for_each_slot(const Arguments& args, Use use) {
 __device__ __noinline__ float summed_weight(const Arguments& args, int token, int expert) {
   float sum = 0;
   ROLLED for (int slot = token * TOP_K; slot < (token + 1) * TOP_K; slot++) {
-    if (expert_of(args, slot) == expert) sum += weight_of(args, slot);
+    if (args.routing.expert_of(slot) == expert) sum += weight_of(args, slot);
   }
   return sum;
 }
@@ -109,7 +96,7 @@ DEVICE void sort_slots(const Arguments& args) {
   auto words_of = [&](int expert) { return bitmap + (expert - first_expert) * word_count; };
 
   for (int slot = 8 * threadIdx.x; slot < args.tokens * TOP_K; slot += 8 * THREADS) {
-    prefetch_to_l2((const u8*)args.ids + slot * (IDS == Type::int64 ? 8 : 4));
+    prefetch_to_l2((const u8*)args.routing.ids + slot * (IDS == Type::int64 ? 8 : 4));
     prefetch_to_l2((const u8*)args.weights + slot * (WEIGHTS == Type::fp32 ? 4 : 2));
   }
   for (int i = threadIdx.x; i < EXPERTS + 2 * OWN_EXPERTS * word_count; i += THREADS) counts[i] = 0;
@@ -123,7 +110,7 @@ DEVICE void sort_slots(const Arguments& args) {
       has_repeats |= atomicOr(&words_of(expert)[token / 32].mask, 1u << token % 32) >> token % 32 & 1;
   });
   has_repeats = __syncthreads_or(has_repeats);
-  if (const int expert = first_expert + threadIdx.x / 32; expert < EXPERTS) {
+  if (const int expert = first_expert + threadIdx.x / 32; is_own(expert) && expert < EXPERTS) {
     lay_out_expert(args.schedule, expert, counts, words_of(expert), word_count);
   }
   __syncthreads();

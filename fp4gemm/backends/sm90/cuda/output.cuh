@@ -20,23 +20,28 @@ DEVICE void store_fragment(u16* y, int tokens, int first_token, int first_column
 
 // Sums a tile's fragments over the SPLITS blocks of a cluster and LOCAL_PARTS parts of each, in a fixed
 // order. Fragment f belongs to block f % SPLITS, and its parts meet in that block's split-K buffer, through
-// distributed shared memory.
-template <int FRAGMENTS, int LOCAL_PARTS, int WARPS>
+// distributed shared memory. A BORROWED buffer is memory that the block needs until its own part is done.
+template <int FRAGMENTS, int LOCAL_PARTS, int WARPS, bool BORROWED = false>
 struct SplitKReduction {
   static constexpr int PARTS = SPLITS * LOCAL_PARTS, OWNED = ceil_div(FRAGMENTS, SPLITS);
-  static constexpr int BUFFER_BYTES = PARTS > 1 ? PARTS * OWNED * 512 : 0,
+  static constexpr int BUFFER_BYTES = PARTS > 1 && !BORROWED ? PARTS * OWNED * 512 : 0,
                        BYTES = PARTS > 1 ? BUFFER_BYTES + 16 : 0;
 
-  float4* buffer;  // [PARTS][OWNED][32], then the barrier that counts arriving bytes
+  u8* memory;                        // the buffer if it is not borrowed, then two barriers
+  float4* buffer = (float4*)memory;  // [PARTS][OWNED][32]
 
   DEVICE static int rank() { return blockIdx.x % SPLITS; }
-  DEVICE u32 arrived() const { return shared_address(buffer) + BUFFER_BYTES; }
+  // Counts the bytes that reach the buffer.
+  DEVICE u32 arrived() const { return shared_address(memory) + BUFFER_BYTES; }
+  // Counts the cluster's warps that are done with what was borrowed.
+  DEVICE u32 vacated() const { return arrived() + 8; }
 
   // Every thread of the block calls this, and those that will `put` then call `wait_until_open`.
   DEVICE void open() const {
     if (SPLITS == 1) return;
     if (threadIdx.x == 0) {
       barrier_init(arrived(), 1);
+      if (BORROWED) barrier_init(vacated(), SPLITS * WARPS);
       barrier_arrive_expecting(arrived(), ceil_div(FRAGMENTS - rank(), SPLITS) * PARTS * 512);
       publish_barriers();
     }
@@ -45,6 +50,10 @@ struct SplitKReduction {
 
   DEVICE void wait_until_open() const {
     if (SPLITS > 1) cluster_wait();
+    if (BORROWED) {
+      if (lane_id() < SPLITS) barrier_arrive_in_block(vacated(), lane_id());
+      barrier_wait(vacated(), 0);
+    }
   }
 
   DEVICE void put(int fragment, int local_part, float4 f) const {

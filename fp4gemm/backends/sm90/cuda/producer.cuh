@@ -15,16 +15,24 @@ DEVICE void load_weight_stage(const Ring& ring, int slot, const Weights& weights
   }
 }
 
-// Spaces out the first filling of the ring at PACE bytes a clock for the whole GPU, or not at all for 0.
-// Asked for at once, those weights make every other request queue for microseconds, the tokens' included.
+// Spaces out every block's loads. Asked for at once, weights make all other requests queue for microseconds.
+struct Metronome {
+  u32 due = clock();
+
+  DEVICE void wait(int block_bytes, int gpu_bytes_per_clock) {
+    while (int(u32(clock()) - due) < 0) continue;
+    due += block_bytes * min(gridDim.x, MULTIPROCESSORS * RESIDENT_BLOCKS) / gpu_bytes_per_clock;
+  }
+};
+
+// Holds the first filling of the ring to PACE bytes a clock, unless that is 0.
 struct Pacer {
   int paced = PACE ? 0 : STAGES;
-  u32 due = clock();
+  Metronome metronome;
 
   DEVICE void wait() {
     if (paced == STAGES) return;
-    while (int(u32(clock()) - due) < 0) continue;
-    due += WEIGHT_STAGE_BYTES * min(gridDim.x, MULTIPROCESSORS * RESIDENT_BLOCKS) / max(PACE, 1);
+    metronome.wait(WEIGHT_STAGE_BYTES, max(PACE, 1));
     paced++;
   }
 };
@@ -54,13 +62,15 @@ DEVICE void load_tokens(Ring& ring, const PreparedTokens& prepared, int first_st
 
 // The same from x as the caller has it.
 DEVICE void load_tokens(Ring& ring, const TensorMap& x, int first_step, int first_token) {
-  constexpr int BOXES = ceil_div(BLOCK_M, 256);  // in a panel
+  constexpr int BOXES = ceil_div(BLOCK_M, 256), PANEL_K = STEP / PANELS_PER_STEP;  // of a panel
   ROLLED for (int stage = 0; stage < TILE_STAGES; stage++) {
     const int slot = ring.next_empty(), first_panel = first_step * PANELS_PER_STEP + stage * STAGE_PANELS;
-    barrier_arrive_expecting(ring.full_barrier(slot), TOKEN_STAGE_BYTES);
+    const int panels =
+        STOPS_AT_K ? min(max(ceil_div(K, PANEL_K) - first_panel, 0), STAGE_PANELS) : STAGE_PANELS;
+    barrier_arrive_expecting(ring.full_barrier(slot), panels * PANEL_BYTES);
     UNROLL for (int i = 0; i < STAGE_PANELS * BOXES; i++) {
-      const int k = (first_panel + i / BOXES) * (STEP / PANELS_PER_STEP),
-                token = first_token + i % BOXES * (BLOCK_M / BOXES);
+      if (i / BOXES >= panels) break;
+      const int k = (first_panel + i / BOXES) * PANEL_K, token = first_token + i % BOXES * (BLOCK_M / BOXES);
       tma_load_box(ring.tokens(slot) + i * (PANEL_BYTES / BOXES), x, k, token, ring.full_barrier(slot));
     }
   }

@@ -10,6 +10,10 @@ constexpr int TEAM_WARPS = 4 * GROUPS_N * GROUPS_K, CONSUMER_WARPS = TEAMS * TEA
 constexpr int STAGE_STEPS = GROUP_STEPS * GROUPS_K, STAGE_PANELS = STAGE_STEPS * PANELS_PER_STEP;
 constexpr int TILE_STAGES = round_up(ceil_div(STEPS, (STAGE_STEPS * SPLITS)), BATCH);
 constexpr bool RAGGED_STEPS = TILE_STAGES * STAGE_STEPS * SPLITS != STEPS;
+// Whether a team can wait for a slot that is still to be filled for another. It is never two laps early.
+constexpr bool TEAMS_LAP = TEAMS > 1 && STAGES < TEAMS* TILE_STAGES;
+// Whether the last batch leaves out what lies past K, which must then be the same for every warpgroup.
+constexpr bool STOPS_AT_K = SPLITS * GROUPS_K == 1 && TILE_STAGES > BATCH;
 constexpr int PANEL_BYTES = BLOCK_M * 128, TOKEN_STAGE_BYTES = STAGE_PANELS * PANEL_BYTES;
 constexpr int STRIP_STAGE_BYTES = STAGE_STEPS * PIECE_BYTES,
               WEIGHT_STAGE_BYTES = 2 * GROUPS_N * STRIP_STAGE_BYTES;
@@ -48,7 +52,9 @@ struct Ring {
   // Passes over tiles that other teams multiply.
   DEVICE void skip_tiles(int tiles) {
     slot += tiles * TILE_STAGES;
-    if (slot >= STAGES) slot -= STAGES, phase ^= 1;
+    UNROLL for (int lap = 0; lap <= TEAMS_LAP; lap++) {
+      if (slot >= STAGES) slot -= STAGES, phase ^= 1;
+    }
   }
 
   DEVICE int next() {
@@ -58,7 +64,11 @@ struct Ring {
   }
 
   DEVICE void wait_until_empty() const { barrier_wait(empty_barrier(slot), phase ^ 1); }
-  DEVICE void wait_until_full() const { barrier_wait(full_barrier(slot), phase); }
+  DEVICE void wait_until_full() const {
+    // A lap early, the full barrier's phase would look like the one that is wanted.
+    if (TEAMS_LAP) wait_until_empty();
+    barrier_wait(full_barrier(slot), phase);
+  }
 
   DEVICE int next_empty() {
     wait_until_empty();

@@ -20,6 +20,7 @@ from fp4gemm.format.rounding import BLOCK
 # split_k.cu: a warp loads two steps of a token at a time, and holds each such run in 6 registers a lane.
 _RUN_STEPS, _RUN_REGISTERS = 2, 6
 _TOKEN_METADATA_BYTES = 12  # a range of scales and a factor, before the lifts
+_LARGE_BUFFER_BYTES, _REDUCTION_BARRIER_BYTES = 65 * 1024, 2 * MBARRIER_BYTES
 
 
 def direct_warps(config: Mapping[str, Any]) -> int:
@@ -49,7 +50,16 @@ class DensePipeline(Pipeline):
         return self.splits * self.groups_k > 1
 
     @property
+    def sums_in_ring(self) -> bool:
+        """A large split-K buffer would crowd out the ring, so it takes the ring's place after the K loop."""
+        return self.splits > 1 and _LARGE_BUFFER_BYTES < self._buffer_bytes <= self.ring_bytes
+
+    @property
     def epilogue_bytes(self) -> int:
+        return _REDUCTION_BARRIER_BYTES if self.sums_in_ring else self._buffer_bytes
+
+    @property
+    def _buffer_bytes(self) -> int:
         return _split_k_buffer_bytes(self.width, self.block_n, self.groups_k, self.splits)
 
     @property
@@ -77,6 +87,7 @@ class FusedPipeline(DensePipeline):
     """`split_k`: one tile, whose consumers first prepare their whole slice of x in shared memory."""
 
     producer_warps = 1
+    sums_in_ring = False
 
     @property
     def token_stages(self) -> int:
@@ -110,6 +121,6 @@ class FusedPipeline(DensePipeline):
 
 
 def _split_k_buffer_bytes(tokens: int, rows: int, local_parts: int, splits: int) -> int:
-    """The shared memory of output.cuh's SplitKReduction. Its barrier is padded to 16 bytes."""
+    """The shared memory of output.cuh's SplitKReduction, with its barriers."""
     parts, fragments = local_parts * splits, tokens // FRAGMENT_TOKENS * rows // FRAGMENT_ROWS
-    return parts * ceil_div(fragments, splits) * FRAGMENT_BYTES + 2 * MBARRIER_BYTES if parts > 1 else 0
+    return parts * ceil_div(fragments, splits) * FRAGMENT_BYTES + _REDUCTION_BARRIER_BYTES if parts > 1 else 0

@@ -1,6 +1,7 @@
 """The blocks of `two_stage`'s two GEMMs."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from fp4gemm.backends.sm90.geometry.chip import MBARRIER_BYTES, WARPGROUP_WARPS, WGMMA_ROWS
@@ -30,7 +31,11 @@ class GateUpPipeline(Pipeline):
         return 56  # they hold the offsets of the gathered rows
 
 
+@dataclass(frozen=True)
 class DownPipeline(Pipeline):
+    shared_sums: bool = False
+    chunk: int = 0
+
     @property
     def metadata_bytes(self) -> int:
         slots = ceil_div(self.stages, self.tile_stages) + self.teams
@@ -42,7 +47,8 @@ class DownSumsPipeline(DownPipeline):
 
     @property
     def epilogue_bytes(self) -> int:
-        return self.metadata_bytes + MBARRIER_BYTES * WARPGROUP_WARPS * self.groups
+        sums = 4 * self.chunk * self.block_n if self.shared_sums else 0
+        return self.metadata_bytes + MBARRIER_BYTES * WARPGROUP_WARPS * self.groups + sums
 
 
 class DownRowsPipeline(DownPipeline):
@@ -55,6 +61,8 @@ class DownRowsPipeline(DownPipeline):
     def fault(self) -> str | None:
         if self.teams > 1:
             return "teams take turns at the sums, and with down_turns 0 there are none"
+        if self.shared_sums:
+            return "shared_sums says where the sums are, and with down_turns 0 there are none"
         return super().fault()
 
 

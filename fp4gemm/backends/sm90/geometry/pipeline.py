@@ -110,6 +110,11 @@ class Pipeline:
         return round_up(ceil_div(self.k, STEP * self.steps * self.groups_k * self.splits), self.batch)
 
     @property
+    def promotes(self) -> bool:
+        """Whether each batch's FP8 sum is added to an fp32 one. A short K needs no second sum."""
+        return self.fp8 and self.tile_stages * self.steps > self.most_fp8_steps
+
+    @property
     def token_steps(self) -> int:
         """The length of a prepared token."""
         return ceil_div(self.k, STEP)
@@ -118,8 +123,12 @@ class Pipeline:
 
     @property
     def shared_bytes(self) -> int:
+        return self.ring_bytes + 2 * self.stages * MBARRIER_BYTES + self.epilogue_bytes
+
+    @property
+    def ring_bytes(self) -> int:
         tokens = self.token_stages * self.steps * self.groups_k * self.width * STEP * self.operand_bytes
-        return tokens + self.stages * (self.stage_weight_bytes + 2 * MBARRIER_BYTES) + self.epilogue_bytes
+        return tokens + self.stages * self.stage_weight_bytes
 
     @property
     def operand_bytes(self) -> int:
@@ -139,15 +148,14 @@ class Pipeline:
 
     @property
     def fewest_stages(self) -> int:
-        """With fewer, the consumers would wait for a slot that they hold themselves."""
-        if self.teams > 1:
-            return self.teams * self.tile_stages
-        return min(self.batch * (1 + self.ahead), self.tile_stages)
+        """With fewer, a team would wait for a slot that it holds itself, or two laps early."""
+        held, skipped = self.batch * (1 + self.ahead), (self.teams - 1) * self.tile_stages
+        return max(min(held, self.tile_stages), skipped // 2 + 1)
 
     @property
     def comfortable_stages(self) -> int:
         """Enough to hide a load. A stage of over 64 tokens takes long enough for two to do."""
-        return 2 if self.width > 64 else 3
+        return max(2 if self.width > 64 else 3, self.teams * self.tile_stages if self.teams > 1 else 0)
 
     @property
     def most_useful_stages(self) -> int:
@@ -172,7 +180,7 @@ class Pipeline:
         accumulators = WGMMA_ROWS * self.block_m // WARPGROUP_THREADS
         step_of_weights = WGMMA_ROWS * STEP * self.operand_bytes // 4 // WARPGROUP_THREADS
         decoded = self.steps * self.batch * (1 + self.ahead) * step_of_weights
-        return accumulators + self._wgmma_accumulators * self.fp8 + decoded
+        return accumulators + self._wgmma_accumulators * self.promotes + decoded
 
     @property
     def producer_registers(self) -> int:
@@ -190,8 +198,9 @@ class Pipeline:
 
     @property
     def _wgmma_accumulators(self) -> int:
-        slices = 2 if self.block_m > MOST_WGMMA_TOKENS else 1
-        return WGMMA_ROWS * self.block_m // slices // WARPGROUP_THREADS
+        sliced = self.block_m > MOST_WGMMA_TOKENS
+        tokens = round_up(self.block_m // 2, FRAGMENT_TOKENS) if sliced else self.block_m
+        return WGMMA_ROWS * tokens // WARPGROUP_THREADS
 
     @property
     def _even_registers(self) -> int:

@@ -13,7 +13,6 @@ from fp4gemm.backends.sm90.geometry.dense import (
     direct_shared_bytes,
     direct_warps,
 )
-from fp4gemm.backends.sm90.geometry.pipeline import Pipeline
 from fp4gemm.backends.sm90.launchers.shared_specs import (
     Scratch,
     pipeline_spec,
@@ -49,10 +48,9 @@ def split_k_specs(problem: LinearProblem, **config: Any) -> tuple[KernelSpec]:
     return (_gemm_spec("split_k", problem, FusedPipeline.of(problem, problem.k, config), config["evict"]),)
 
 
-def _gemm_spec(name: str, problem: LinearProblem, pipeline: Pipeline, evict: bool) -> KernelSpec:
-    return pipeline_spec(
-        name, problem, pipeline, pipeline.splits, N=problem.n, BIAS=problem.bias, EVICT=evict
-    )
+def _gemm_spec(name: str, problem: LinearProblem, pipeline: DensePipeline, evict: bool) -> KernelSpec:
+    constants = {"N": problem.n, "BIAS": problem.bias, "EVICT": evict, "SUMS_IN_RING": pipeline.sums_in_ring}
+    return pipeline_spec(name, problem, pipeline, pipeline.splits, **constants)
 
 
 def build_hopper_direct(problem: LinearProblem, target: Target, **config: Any) -> LinearLauncher:

@@ -25,6 +25,7 @@ from fp4gemm.target import Target
 
 WARP_ROW_BYTES = 4096  # one warp prepares a row up to this size
 PREPARE_BLOCKS_PER_SM = 4
+SORTING_BLOCKS = 16  # at least, if there are experts enough: each scatters its own rows
 MOST_SCATTERED_TOKENS = 48
 SCALED_COLUMNS = 16  # of partials.cuh
 
@@ -37,6 +38,11 @@ def _keeps_codes(problem: MoeProblem, down: Pipeline) -> bool:
 def _gate_up_prepares(up: Pipeline) -> bool:
     """Whether gate/up writes the down GEMM's tokens itself, as intermediate.cuh's `store_prepared`."""
     return not up.fp8 and up.block_m <= MOST_SCATTERED_TOKENS
+
+
+def _own_experts(problem: MoeProblem, config: dict[str, Any]) -> int:
+    """The experts of a sorting block, each of which takes a warp."""
+    return min(config["sort_threads"] // 32, ceil_div(problem.experts, SORTING_BLOCKS))
 
 
 def _row_threads(problem: MoeProblem, down: Pipeline) -> int:
@@ -55,19 +61,20 @@ def _prepare_spec(problem: MoeProblem, down: Pipeline) -> KernelSpec:
 def two_stage_specs(problem: MoeProblem, **config: Any) -> tuple[KernelSpec, ...]:
     up, down = gate_up_pipeline(problem, config), down_pipeline(problem, config)
     prepares = _gate_up_prepares(up)
+    routing = {"IDS": problem.topk_ids, "EXPERT_MAP": problem.expert_map}
     sorting = {
+        **routing,
         "THREADS": config["sort_threads"],
         "BLOCK_M": up.block_m,
         "EXPERTS": problem.experts,
         "TOP_K": problem.top_k,
-        "IDS": problem.topk_ids,
+        "OWN_EXPERTS": _own_experts(problem, config),
         "WEIGHTS": problem.topk_weights,
         "DOWN_ROWS": config["down_turns"] == 0,
-        "EXPERT_MAP": problem.expert_map,
         "PREPARES": prepares,
     }
     # In steps of 1,024 tokens, so that few sizes of the kernel are loaded.
-    bitmap_bytes = config["sort_threads"] // 32 * round_up(problem.m, 1024) // 4
+    bitmap_bytes = _own_experts(problem, config) * round_up(problem.m, 1024) // 4
     sort_config = config_header({**token_constants(problem, up), **sorting})
     return (
         KernelSpec(
@@ -86,6 +93,7 @@ def two_stage_specs(problem: MoeProblem, **config: Any) -> tuple[KernelSpec, ...
             BIAS=problem.gate_up_bias,
             EVICT=config["up_evict"],
             PREPARES=prepares,
+            **routing,
             **_activation_constants(problem.activation),
         ),
         *([] if prepares else [_prepare_spec(problem, down)]),
@@ -110,7 +118,8 @@ def _activation_constants(activation: Activation) -> dict[str, Any]:
 def _down_spec(problem: MoeProblem, down: Pipeline, config: dict[str, Any]) -> KernelSpec:
     constants = {"N": problem.k, "BIAS": problem.down_bias, "EVICT": config["down_evict"]}
     if turns := config["down_turns"]:
-        return pipeline_spec("moe_down", problem, down, turns, **constants, TURNS=turns)
+        constants |= {"TURNS": turns, "SHARED_TOKENS": config["chunk"] if config["shared_sums"] else 0}
+        return pipeline_spec("moe_down", problem, down, turns, **constants)
     slabs = min(config["down_slabs"], ceil_div(problem.k, down.block_n))
     constants |= {"TOP_K": problem.top_k, "SLABS": slabs, "FP32_PARTIALS": config["fp32_partials"]}
     return replace(pipeline_spec("moe_down_rows", problem, down, 1, **constants), cooperative=True)
@@ -129,7 +138,7 @@ def _build_chunk(problem: MoeProblem, target: Target, config: dict[str, Any]) ->
     tiles = active_experts + slots // up.block_m
 
     sort_spec, gate_up_spec, *prepare_specs, down_spec = two_stage_specs(problem, **config)
-    sort = Launch(sort_spec, ceil_div(problem.experts, sort_spec.threads // 32) + m)
+    sort = Launch(sort_spec, ceil_div(problem.experts, _own_experts(problem, config)) + m)
     gate_up = Launch(gate_up_spec, target.compute_units * up.resident)
     prepare = None
     if prepare_specs:
@@ -145,6 +154,7 @@ def _build_chunk(problem: MoeProblem, target: Target, config: dict[str, Any]) ->
     slab_columns = round_up(ceil_div(hidden, config["down_slabs"]), down.block_n)
     results = rows * slab_columns
     partial_bytes = (4 * results, 0) if config["fp32_partials"] else (2 * results, results // SCALED_COLUMNS)
+    sum_bytes = 0 if config["shared_sums"] else 4 * turns * m * hidden
     padded = round_up(inter, STEP)
     intermediate_bytes = (padded // 2, padded // BLOCK) if _keeps_codes(problem, down) else (2 * inter, 0)
     buffers = (
@@ -152,7 +162,7 @@ def _build_chunk(problem: MoeProblem, target: Target, config: dict[str, Any]) ->
         [scratch.reserve(nbytes) for nbytes in (12, 8 * tiles, 4 * rows, 4 * rows, 8 * slots)],
         [scratch.reserve(rows * nbytes if prepare else 0) for nbytes in intermediate_bytes],
         scratch.reserve_tokens(rows, down),
-        [scratch.reserve(nbytes) for nbytes in ((4 * turns * m * hidden,) if turns else partial_bytes)],
+        [scratch.reserve(nbytes) for nbytes in ((sum_bytes,) if turns else partial_bytes)],
     )
 
     def launch(operands: MoeOperands, out: torch.Tensor) -> None:
@@ -164,17 +174,13 @@ def _build_chunk(problem: MoeProblem, target: Target, config: dict[str, Any]) ->
         )
         map_length = 0 if expert_map is None else len(expert_map)
         tokens, prepared, down_factors = [*tokens, token_rows], [*prepared, rows], prepared[1]
-        sort(
-            x.data_ptr(),
-            *tokens,
-            *schedule,
-            down_factors,
-            *_addresses(ids, weights, expert_map),
-            map_length,
-            m,
-        )
+        routing = *_addresses(ids, expert_map), map_length, problem.experts, slots
+        sort(x.data_ptr(), *tokens, *schedule, down_factors, *routing, weights.data_ptr(), m)
         gate_up(
-            *_addresses(w1.data, w1.scales), *tokens, *schedule, *intermediate, *prepared, *_addresses(bias1)
+            *_addresses(w1.data, w1.scales),
+            *(*tokens, *schedule, *intermediate, *prepared),
+            *_addresses(bias1),
+            *routing,
         )
         if prepare:
             prepare(*intermediate, *prepared, *schedule)

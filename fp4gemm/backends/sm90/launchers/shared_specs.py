@@ -64,6 +64,7 @@ def pipeline_spec(
         "STAGES": pipeline.stages,
         "SPLITS": pipeline.splits,
         "AHEAD": pipeline.ahead,
+        "PROMOTES": pipeline.promotes,
         "GATHER": isinstance(pipeline, GateUpPipeline),
         "THREADS": pipeline.threads,
         "SHARED_BYTES": pipeline.shared_bytes,
