@@ -61,7 +61,9 @@ def test_wgmmas_have_their_type_and_overlap(route, operand, tmp_path):
     ("problem", "route"),
     [
         (dense(4096, 8192, 8192), None),
+        (dense(2049, 4096, 14336), Choice("two_pass", {"block_m": 208, "block_n": 128})),
         (dense(1024, 5120, 2880, precision="a16w4"), "one_pass"),
+        (dense(513, 4096, 14336, precision="a16w4"), "one_pass"),
         (dense(513, 5120, 2880, precision="a16w4", dtype=torch.float16), "two_pass"),
         (MoeProblem(8192, 256, 7168, 257, 9, "a16w4", layout="hopper"), None),
     ],
@@ -123,11 +125,12 @@ def test_the_rule_fits_any_moe_shape(precision):
         assert (choice.route, choice.form) == ("two_stage", "native")
 
 
+@pytest.mark.parametrize("precision", ["a4w4", "a16w4"])
 @pytest.mark.parametrize("m", [513, 1100, 2049, 2500, 4097])
-def test_a_few_tokens_more_add_no_wave_of_wide_tiles(m):
+def test_a_few_tokens_more_add_no_wave_of_wide_tiles(m, precision):
     """The SMs work in waves, so a call takes as long as its waves times its tile."""
     n = 4096
-    config = fp4gemm.resolve(dense(m, n, 14336), "sm_90").config
+    config = fp4gemm.resolve(dense(m, n, 14336, precision=precision), "sm_90").config
     tile = config["block_m"] * config["block_n"] / config["splits"]
     blocks = ceil_div(m, config["block_m"]) * ceil_div(n, config["block_n"]) * config["splits"]
     assert ceil_div(blocks, 132) * 132 * tile < 1.2 * m * n
@@ -142,10 +145,25 @@ def test_many_tokens_store_rows_in_no_more_memory_than_sums(layer):
     assert partial_bytes * layer[3] / many["down_slabs"] <= sum_bytes * few["down_turns"]
 
 
-def test_teams_are_refused_without_sums():
-    with pytest.raises(ValueError, match="teams take turns at the sums"):
-        route = Choice("two_stage", {"down_turns": 0, "down_teams": 2})
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"down_turns": 0, "down_teams": 2}, "teams take turns at the sums"),
+        ({"down_turns": 0, "shared_sums": True}, "shared_sums says where the sums are"),
+        ({"shared_sums": True, "chunk": 1024}, "shared memory"),
+    ],
+)
+def test_an_impossible_moe_config_is_refused_with_its_reason(config, reason):
+    with pytest.raises(ValueError, match=reason):
+        route = Choice("two_stage", config)
         fp4gemm.resolve(MoeProblem(16, 256, 2880, 33, 9, layout="hopper"), "sm_90", route=route)
+
+
+@pytest.mark.parametrize("m", [1, 16, 17, 255, 256, 257, 600])
+def test_the_rule_keeps_few_tokens_sums_in_shared_memory_without_cutting_the_call(m):
+    config = fp4gemm.resolve(MoeProblem(m, 256, 7168, 65, 9, layout="hopper"), "sm_90").config
+    assert config["shared_sums"] == (m <= 256)
+    assert config["chunk"] >= m
 
 
 @pytest.mark.parametrize(

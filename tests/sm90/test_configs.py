@@ -79,7 +79,7 @@ def test_a_tile_of_two_slices_with_a_short_last_batch(block_m, precision):
     assert excess_error(y, exact_linear(x, w, precision=precision)) < 1e-4
 
 
-@pytest.mark.parametrize("block_m", [176, 272, 352])
+@pytest.mark.parametrize("block_m", [176, 264, 344])
 @pytest.mark.parametrize("m", [130, 500, 3001])
 def test_one_pass_with_tiles_that_overlap_or_overhang(block_m, m):
     x, w = tokens_with_wide_rows(m, 608, torch.bfloat16), weight_with_wide_rows(2113, 608)
@@ -87,6 +87,25 @@ def test_one_pass_with_tiles_that_overlap_or_overhang(block_m, m):
         x, w.prepare(), precision="a16w4", route=Choice("one_pass", {"block_m": block_m, "block_n": 128})
     )
     assert excess_error(y, exact_linear(x, w, precision="a16w4")) < 1e-4
+
+
+@pytest.mark.parametrize(("block_m", "splits"), [(264, 2), (256, 3)])
+def test_a_split_k_is_summed_where_the_ring_was(block_m, splits):
+    x, w = tokens_with_wide_rows(513, 2912, torch.bfloat16), weight_with_wide_rows(2113, 2912)
+    choice = Choice("one_pass", {"block_m": block_m, "block_n": 128, "splits": splits})
+    y = fp4gemm.linear(x, w.prepare(), precision="a16w4", route=choice)
+    assert excess_error(y, exact_linear(x, w, precision="a16w4")) < 1e-4
+
+
+@pytest.mark.parametrize(("teams", "steps", "turns"), [(2, 2, 1), (2, 1, 3)])
+def test_teams_share_a_ring_too_short_for_a_tile_each(teams, steps, turns):
+    x, gate_up, down, *routing = random_layer(700, 9, 160, 512, 3, device="cuda")
+    operands = x.cuda(), gate_up.prepare(), down.prepare(), *(tensor.cuda() for tensor in routing)
+    tile = {"block_m": 144, "down_block_n": 64, "shared_sums": True, "chunk": 512}
+    route = Choice("two_stage", {**tile, "down_teams": teams, "down_steps": steps, "down_turns": turns})
+    y, expected = fp4gemm.moe(*operands, route=route), fp4gemm.moe(*operands, route="torch").double()
+    assert (y - expected).norm() / expected.norm() < 2e-3
+    assert all(torch.equal(fp4gemm.moe(*operands, route=route), y) for _ in range(20))
 
 
 def test_experts_that_cancel_show_fp16_partials_and_not_fp32_ones():

@@ -164,7 +164,7 @@ def _tilings(problem: LinearProblem, target: Target, role: Role) -> Iterator[Con
     """Some that fit any shape, then those that suit this one."""
     if role is not FusedPipeline:
         yield {"block_m": smallest_holding(problem.m, (8, 16, 32, 64))}
-        yield from two_pass_tilings(problem, target, role.most_tokens)
+        yield from two_pass_tilings(problem, target, role.widths)
         return
     for block_m in 16, 8, 1:
         yield {

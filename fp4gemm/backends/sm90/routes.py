@@ -21,7 +21,7 @@ from fp4gemm.backends.sm90.geometry.dense import (
     direct_fault,
 )
 from fp4gemm.backends.sm90.geometry.moe import down_pipeline, gate_up_pipeline
-from fp4gemm.backends.sm90.geometry.pipeline import MOST_STAGES
+from fp4gemm.backends.sm90.geometry.pipeline import MOST_STAGES, WGMMA_WIDTHS
 from fp4gemm.backends.sm90.layout import HOPPER
 from fp4gemm.backends.sm90.linear_heuristics import (
     complete_direct,
@@ -62,7 +62,6 @@ _SUPPORTS = {
     **ANY_DTYPE_AND_ROUNDING,
 }
 _FLAG = (False, True)
-_WGMMA_WIDTHS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160)
 _BLOCK_N = (64, 128, 192, 256)
 _BLOCK_OPTIONS = {
     "block_n": _BLOCK_N,
@@ -88,19 +87,19 @@ _DENSE_WGMMA_OPTIONS = {
 }
 _SPLIT_K_OPTIONS = {"block_m": (1, 2, 4, 8, 16, 32, 48, 64), **_DENSE_WGMMA_OPTIONS, "fp8": _FLAG}
 _ONE_PASS_OPTIONS = {
-    "block_m": (*_WGMMA_WIDTHS, *range(168, InPlacePipeline.most_tokens + 1, 8)),
+    "block_m": InPlacePipeline.widths,
     **_DENSE_WGMMA_OPTIONS,
     "batch": (1, 2),
 }
 _TWO_PASS_OPTIONS = {
     **_ONE_PASS_OPTIONS,
-    "block_m": (*_WGMMA_WIDTHS, *range(168, DensePipeline.most_tokens + 1, 8)),
+    "block_m": DensePipeline.widths,
     "fp8": _FLAG,
     "staging_threads": (128, 256, 512, 1024),
     "share_sm": _FLAG,
 }
 _TWO_STAGE_OPTIONS = {
-    "block_m": _WGMMA_WIDTHS,
+    "block_m": WGMMA_WIDTHS,
     **{f"{stage}_{name}": values for stage in ("up", "down") for name, values in _BLOCK_OPTIONS.items()},
     "up_groups_k": range(1, 5),
     "down_teams": range(1, 5),

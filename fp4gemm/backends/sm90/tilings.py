@@ -1,13 +1,13 @@
 """The ways to cut a dense problem into blocks that the rule ranks. The tuner starts from them too."""
 
 import itertools
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 
 from fp4gemm.backends.route import Config
 from fp4gemm.backends.sm90.geometry.dense import DensePipeline, InPlacePipeline
-from fp4gemm.backends.sm90.geometry.pipeline import MOST_WGMMA_TOKENS
 from fp4gemm.backends.sm90.layout import STEP
-from fp4gemm.format.layouts import ceil_div, round_up
+from fp4gemm.format.layouts import ceil_div
 from fp4gemm.problem import LinearProblem
 from fp4gemm.target import Target
 
@@ -32,28 +32,24 @@ def split_k_tilings(problem: LinearProblem, target: Target) -> Iterator[Config]:
             }
 
 
-def _width_holding(tokens: int) -> int:
-    return round_up(tokens, 16 if 8 < tokens <= MOST_WGMMA_TOKENS else 8)
-
-
-def _token_tiles(m: int, widest: int) -> set[int]:
+def _token_tiles(m: int, allowed: Sequence[int]) -> set[int]:
     """Widths that cut m tokens into even tiles, with little to spare: the largest few, and all from 128."""
     most = max(ceil_div(m, 128), 8)
-    counts = (tiles for width in range(16, widest + 1, 16) if (tiles := ceil_div(m, width)) <= most)
-    widths = sorted({_width_holding(ceil_div(m, tiles)) for tiles in counts})
+    counts = {tiles for width in allowed[1:] if (tiles := ceil_div(m, width)) <= most}
+    widths = sorted({allowed[bisect_left(allowed, ceil_div(m, tiles))] for tiles in counts})
     return {*widths[-4 if m > 64 else -2 if m > 16 else -1 :], *(width for width in widths if width >= 128)}
 
 
 def one_pass_tilings(problem: LinearProblem, target: Target) -> Iterator[Config]:
-    return two_pass_tilings(problem, target, InPlacePipeline.most_tokens)
+    return two_pass_tilings(problem, target, InPlacePipeline.widths)
 
 
 def two_pass_tilings(
-    problem: LinearProblem, target: Target, widest: int = DensePipeline.most_tokens
+    problem: LinearProblem, target: Target, widths: Sequence[int] = DensePipeline.widths
 ) -> Iterator[Config]:
     steps = ceil_div(problem.k, STEP)
     for block_m, block_n, splits in itertools.product(
-        _token_tiles(problem.m, widest), (64, 128, 192, 256), (1, 2, 3, 4, 8)
+        _token_tiles(problem.m, widths), (64, 128, 192, 256), (1, 2, 3, 4, 8)
     ):
         blocks = ceil_div(problem.m, block_m) * ceil_div(problem.n, block_n) * splits
         too_few = blocks < target.compute_units * 0.45 and block_n > 64

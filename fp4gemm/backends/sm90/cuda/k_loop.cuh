@@ -110,7 +110,7 @@ DEVICE float4 at_true_scale(const float* f, const Factors& factors, int fragment
 template <int WIDTH>
 struct KLoop {
   // The largest tiles are multiplied in two slices, so that the FP8 sum takes half as many registers.
-  static constexpr int FIRST_SLICE = WIDTH > 160 ? round_up(WIDTH / 2, 8) : WIDTH;
+  static constexpr int SLICE = WIDTH > 160 ? round_up(WIDTH / 2, 8) : WIDTH;
 
   Ring& ring;
   float* acc;
@@ -143,34 +143,36 @@ struct KLoop {
     UNROLL for (int index = 0; index < BATCH_STEPS; index++) decode(batch, index);
   }
 
-  // Multiplies a batch by the slices of tokens from FIRST on.
-  template <int MMAS = BATCH_MMAS, int FIRST = 0>
+  template <int MMAS = BATCH_MMAS>
   DEVICE void multiply(Batch& batch, Batch* next) {
-    constexpr int SLICE = FIRST == 0 ? FIRST_SLICE : WIDTH - FIRST;
-    constexpr bool DECODES = !AHEAD && FIRST == 0, LAST = FIRST + SLICE == WIDTH;
-    float fp8_acc[SLICE / 2];
+    float fp8_acc[SLICE / 2];  // one for both slices, or ptxas overlaps them and spills
+    multiply_slice<MMAS, 0, SLICE>(batch, next, fp8_acc);
+    if constexpr (SLICE < WIDTH) multiply_slice<MMAS, SLICE, WIDTH - SLICE>(batch, next, fp8_acc);
+  }
+
+  template <int MMAS, int FIRST, int COUNT>
+  DEVICE void multiply_slice(Batch& batch, Batch* next, float* fp8_acc) {
+    constexpr bool DECODES = !AHEAD && FIRST == 0, LAST = FIRST + COUNT == WIDTH;
     float* slice_acc = acc + FIRST / 2;
     UNROLL for (int index = 0; index < BATCH_STEPS; index++) {
       if (DECODES) decode(batch, index);
       if (index * STEP_MMAS >= MMAS) continue;
       if (DECODES || index == 0) wgmma_fence();
       const u32 tokens = steps.tokens(ring, batch.token_slots[index / GROUP_STEPS], index % GROUP_STEPS);
-      multiply_step<SLICE>(PROMOTES ? fp8_acc : slice_acc, batch.fragments[index], tokens + FIRST * 128,
+      multiply_step<COUNT>(PROMOTES ? fp8_acc : slice_acc, batch.fragments[index], tokens + FIRST * 128,
                            !PROMOTES || index > 0, MMAS - index * STEP_MMAS);
     }
-    if (PROMOTES || LAST) {
-      wgmma_commit();
-      if (LAST && next) decode_all(*next);
-      wgmma_wait();
-      UNROLL for (int i = 0; i < (PROMOTES ? SLICE : WIDTH) / 2; i++) pin(PROMOTES ? fp8_acc[i] : acc[i]);
-    }
+    if (!PROMOTES && !LAST) return;
+    wgmma_commit();
+    if (LAST && next) decode_all(*next);
+    wgmma_wait();
+    UNROLL for (int i = 0; i < (PROMOTES ? COUNT : WIDTH) / 2; i++) pin(PROMOTES ? fp8_acc[i] : acc[i]);
     if (LAST) {
       UNROLL for (int slot : batch.slots) ring.release(slot);
     }
     if (PROMOTES) {
-      UNROLL for (int i = 0; i < SLICE / 2; i++) slice_acc[i] += fp8_acc[i];
+      UNROLL for (int i = 0; i < COUNT / 2; i++) slice_acc[i] += fp8_acc[i];
     }
-    if constexpr (!LAST) multiply<MMAS, FIRST + SLICE>(batch, next);
   }
 
   DEVICE void run() {

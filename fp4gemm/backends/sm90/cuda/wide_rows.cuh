@@ -28,13 +28,11 @@ struct PendingBlock {
   }
 };
 
-// A wgmma's width, with few enough tokens that their accumulators fit beside the tile's.
-__host__ __device__ constexpr int slice_within(int tokens, int width = 64) {
-  return width <= tokens ? width : slice_within(tokens, width > 16 ? width - 16 : 8);
-}
-
 template <typename Factors>
 struct WideRowsLoop {
+  // Few enough tokens at a time that their accumulators fit beside the tile's.
+  static constexpr int SLICE = 64;
+
   Ring& ring;
   float* acc;
   const WarpSteps steps;
@@ -44,7 +42,7 @@ struct WideRowsLoop {
 
   template <int FIRST = 0>
   DEVICE void add_pass(const u32 (&fragments)[STEP_MMAS][4], u32 tokens, float2 row) {
-    constexpr int WIDTH = slice_within(BLOCK_M - FIRST);
+    constexpr int WIDTH = BLOCK_M - FIRST < SLICE ? BLOCK_M - FIRST : SLICE;
     float products[WIDTH / 2];
     // Or every slice's descriptors are worked out before the first pass, and overflow the uniform registers.
     pin(tokens);

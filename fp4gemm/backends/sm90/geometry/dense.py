@@ -12,7 +12,7 @@ from fp4gemm.backends.sm90.geometry.chip import (
     WARPGROUP_WARPS,
     shared_limit,
 )
-from fp4gemm.backends.sm90.geometry.pipeline import MOST_STAGES, Pipeline
+from fp4gemm.backends.sm90.geometry.pipeline import MOST_STAGES, WGMMA_WIDTHS, Pipeline
 from fp4gemm.backends.sm90.layout import STEP
 from fp4gemm.format.layouts import ceil_div
 from fp4gemm.format.rounding import BLOCK
@@ -43,7 +43,7 @@ def direct_fault(config: Mapping[str, Any]) -> str | None:
 class DensePipeline(Pipeline):
     """`two_pass`'s GEMM. With K whole a block works through many tiles, and with K split it has one."""
 
-    most_tokens: ClassVar[int] = 256
+    widths: ClassVar[tuple[int, ...]] = (*WGMMA_WIDTHS, *range(176, 257, 16))
 
     @property
     def is_split(self) -> bool:
@@ -75,7 +75,7 @@ class InPlacePipeline(DensePipeline):
     """`one_pass`: the same blocks, reading x where it lies."""
 
     # Its accumulators are its only ones, and it scales nothing afterwards.
-    most_tokens = 352
+    widths = (*WGMMA_WIDTHS, *range(168, 353, 8))
 
     @property
     def comfortable_stages(self) -> int:

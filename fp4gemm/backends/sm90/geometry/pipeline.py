@@ -25,6 +25,7 @@ MOST_STAGES = 32
 MOST_CONSUMER_GROUPS = 4
 # A tile of more tokens is multiplied in two slices (k_loop.cuh).
 MOST_WGMMA_TOKENS = 160
+WGMMA_WIDTHS = (8, *range(16, MOST_WGMMA_TOKENS + 1, 16))
 # A consumer's registers for addresses and counters; the room that it needs beyond all that so as not to
 # spill; the room under which it takes the producers' registers; and the most that setmaxnreg then gives it.
 _BOOKKEEPING_REGISTERS, _SPILL_MARGIN, _SETMAXNREG_MARGIN, _MOST_CONSUMER_REGISTERS = 16, 12, 36, 240
