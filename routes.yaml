@@ -59,7 +59,7 @@ gfx950:
                 down_block_n: 256, down_block_k: 256, down_num_warps: 8, down_lds_stages: 2}}
 
 sm_90:
-  # Written by `fp4gemm tune contest llm moe --precision a4w4 --precision a16w4 --min-gain 0.5`.
+  # To tune these again: `fp4gemm tune contest llm moe --precision a4w4 --precision a16w4 --min-gain 0.5`.
   # The a8w4 rows have the configs that won in a4w4, whose kernels differ only in the format of the tokens.
   linear:
     - {m: 16, n: 2112, k: 7168, route: split_k, source: measured, us: 10.56, machine: h100,
@@ -206,12 +206,12 @@ sm_90:
        config: {block_m: 16, fp8: true, sort_threads: 512, up_block_n: 64, up_groups_k: 4, up_steps: 2, up_resident: 1,
                 up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 2, down_resident: 1, down_evict: true,
                 down_turns: 1}}
-    - {m: 128, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 275.74, machine: h100,
-       config: {block_m: 48, fp8: true, sort_threads: 256, up_block_n: 128, up_groups_k: 1, up_steps: 2, up_resident: 1,
+    - {m: 128, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 266.1, machine: h100,
+       config: {block_m: 48, fp8: true, sort_threads: 256, up_block_n: 256, up_groups_k: 1, up_steps: 2, up_resident: 1,
                 up_evict: false, down_block_n: 64, down_teams: 3, down_steps: 2, down_resident: 1, down_evict: true,
                 down_turns: 1}}
-    - {m: 512, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 313.0, machine: h100,
-       config: {block_m: 32, fp8: true, sort_threads: 1024, up_block_n: 128, up_groups_k: 2, up_steps: 2, up_resident: 1,
+    - {m: 512, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 307.5, machine: h100,
+       config: {block_m: 32, fp8: true, sort_threads: 512, up_block_n: 128, up_groups_k: 2, up_steps: 2, up_resident: 1,
                 up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 2, down_resident: 1, down_evict: true, down_turns: 1,
                 shared_sums: true}}
     - {m: 16, n: 256, k: 7168, experts: 257, top_k: 9, precision: a16w4, route: two_stage,
@@ -265,11 +265,11 @@ sm_90:
                 up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 2, down_resident: 1, down_evict: true,
                 down_turns: 1}}
     - {m: 128, n: 256, k: 7168, experts: 257, top_k: 9, precision: a8w4, route: two_stage, source: estimated,
-       config: {block_m: 48, fp8: true, sort_threads: 256, up_block_n: 128, up_groups_k: 1, up_steps: 2, up_resident: 1,
+       config: {block_m: 48, fp8: true, sort_threads: 256, up_block_n: 256, up_groups_k: 1, up_steps: 2, up_resident: 1,
                 up_evict: false, down_block_n: 64, down_teams: 3, down_steps: 2, down_resident: 1, down_evict: true,
                 down_turns: 1}}
     - {m: 512, n: 256, k: 7168, experts: 257, top_k: 9, precision: a8w4, route: two_stage, source: estimated,
-       config: {block_m: 32, fp8: true, sort_threads: 1024, up_block_n: 128, up_groups_k: 2, up_steps: 2, up_resident: 1,
+       config: {block_m: 32, fp8: true, sort_threads: 512, up_block_n: 128, up_groups_k: 2, up_steps: 2, up_resident: 1,
                 up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 2, down_resident: 1, down_evict: true, down_turns: 1,
                 shared_sums: true}}
     - {m: 16, n: 512, k: 7168, experts: 33, top_k: 9, precision: a8w4, route: two_stage, source: estimated,
