@@ -117,7 +117,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
     pdl_wait();
     ROLLED for (int tile = turn() + team * TURNS; tile < tiles; tile += TURNS * TEAMS) {
       add_tile(args.in, ring, order, metadata.next(TEAMS), sums, in_range);
-      // The ring then knows that every stage up to here is released.
+      // After this every stage up to here is released, so the next wait is under two laps early.
       if (TEAMS_LAP) sync_threads(2 + team, 32 * TEAM_WARPS);
       ring.skip_tiles(TEAMS - 1);
     }

@@ -33,8 +33,7 @@ DEVICE i64 strip_of(int expert, int column_tile, int i) {
   return i64(expert) * STRIPS + GATED * i % 2 * INTERMEDIATE_BLOCKS + min(block, INTERMEDIATE_BLOCKS - 1);
 }
 
-// Memory would idle while the sort runs, so a warp asks L2 for the start of what is likely to be the first
-// job.
+// Memory would idle while the sort runs, so a warp asks L2 for the start of the likely first job.
 DEVICE void prefetch_first_job(const Arguments& args) {
   constexpr int BYTES = 96 * 1024, BYTES_PER_CLOCK = 1500, STEP_BYTES = 2 * GROUPS_N * PIECE_BYTES;
   const int expert = args.routing.sampled_expert(blockIdx.x / COLUMN_TILES);
