@@ -64,6 +64,7 @@ def test_wgmmas_have_their_type_and_overlap(route, operand, tmp_path):
         (dense(2049, 4096, 14336), Choice("two_pass", {"block_m": 208, "block_n": 128})),
         (dense(1024, 5120, 2880, precision="a16w4"), "one_pass"),
         (dense(513, 4096, 14336, precision="a16w4"), "one_pass"),
+        (dense(2049, 5120, 2880, precision="a16w4"), Choice("one_pass", {"narrow": True})),
         (dense(513, 5120, 2880, precision="a16w4", dtype=torch.float16), "two_pass"),
         (MoeProblem(8192, 256, 7168, 257, 9, "a16w4", layout="hopper"), None),
     ],
@@ -74,7 +75,8 @@ def test_the_rare_paths_cost_the_largest_tiles_nothing(problem, route, tmp_path)
     assert gemms
     for text in gemms:
         assert 4 * text.count("WARPGROUP.DEPBAR") <= len(re.findall(r"[HQ]GMMA\.", text))
-        assert text.count("R2UR") < 45 and text.count("LDL") < 10
+        widths = 2 if isinstance(route, Choice) and route.config.get("narrow") else 1  # each has its own code
+        assert text.count("R2UR") < 45 * widths and text.count("LDL") < 10
 
 
 @pytest.mark.parametrize("route", ["direct", "split_k", "one_pass", "two_pass", "two_stage"])
@@ -151,6 +153,9 @@ def test_many_tokens_store_rows_in_no_more_memory_than_sums(layer):
         ({"down_turns": 0, "down_teams": 2}, "teams take turns at the sums"),
         ({"down_turns": 0, "shared_sums": True}, "shared_sums says where the sums are"),
         ({"shared_sums": True, "chunk": 1024}, "shared memory"),
+        ({"down_turns": 0, "overlap": True}, "it needs them all"),
+        ({"up_resident": 2, "up_block_n": 64, "overlap": True}, "up_resident must be 1"),
+        ({"down_turns": 1, "joint_sums": True}, "at least two down_turns"),
     ],
 )
 def test_an_impossible_moe_config_is_refused_with_its_reason(config, reason):

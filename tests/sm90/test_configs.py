@@ -8,6 +8,7 @@ import torch
 import fp4gemm
 from fp4gemm import Choice, LinearProblem, MoeProblem, MXFP4Tensor
 from fp4gemm.backends.registry import named_target
+from fp4gemm.backends.sm90.geometry.dense import InPlacePipeline
 from fp4gemm.backends.sm90.routes import SM90
 from fp4gemm.format.rotation import ROTATIONS
 from tests.contract.cases import Layer, exact_linear, exact_moe, random_layer
@@ -87,6 +88,18 @@ def test_one_pass_with_tiles_that_overlap_or_overhang(block_m, m):
         x, w.prepare(), precision="a16w4", route=Choice("one_pass", {"block_m": block_m, "block_n": 128})
     )
     assert excess_error(y, exact_linear(x, w, precision="a16w4")) < 1e-4
+
+
+@pytest.mark.parametrize(("m", "block_m"), [(130, 176), (1300, 264), (2049, 232), (3001, 184)])
+def test_narrow_tiles_change_no_bit(m, block_m):
+    x, w = tokens_with_wide_rows(m, 608, torch.bfloat16), weight_with_wide_rows(5090, 608).prepare()
+    tile = {"block_m": block_m, "block_n": 128, "splits": 1}
+    assert InPlacePipeline(608, False, block_m, 128, 1, narrow=True).narrow_columns(m, 5090, 132) > 0
+    narrow, wide = (
+        fp4gemm.linear(x, w, precision="a16w4", route=Choice("one_pass", {**tile, "narrow": flag}))
+        for flag in (True, False)
+    )
+    assert torch.equal(narrow, wide)
 
 
 @pytest.mark.parametrize(("block_m", "splits"), [(264, 2), (256, 3)])

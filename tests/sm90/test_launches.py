@@ -49,7 +49,7 @@ def record(monkeypatch):
 
         def launch(*words):
             named = {name.removeprefix("in."): word for name, word in zip(names, words, strict=True)}
-            launches.append(SimpleNamespace(name=spec.name, words=named, **constants))
+            launches.append(SimpleNamespace(name=spec.name, blocks=blocks, words=named, **constants))
 
         return launch
 
@@ -90,13 +90,14 @@ def bytes_indexed(launch):
         "schedule.row_tokens": 4 * sorted_rows,
         "schedule.row_weights": 4 * sorted_rows,
         "schedule.slot_rows": 8 * slots,
+        "schedule.progress.counters": 4 * (sorted_rows // 8 + 31),
         "intermediate.values": sorted_rows * (inter // 2 if codes else 2 * N),
         "intermediate.scales": sorted_rows * inter // 32 * codes,
     }
     if getattr(launch, "PREPARES", "") == "true":
         sizes["intermediate.values"] = 0
     if launch.name == "moe_down":
-        sizes["sums"] = 4 * launch.N * launch.TURNS * M
+        sizes["sums"] = 4 * launch.N * (1 if launch.JOINT_SUMS == "true" else launch.TURNS) * M
     if launch.name == "moe_down_rows":
         block_n = 64 * launch.GROUPS_N
         results = 8 * ceil_div(sorted_rows, 8) * ceil_div(ceil_div(launch.N, block_n), launch.SLABS) * block_n
@@ -145,22 +146,32 @@ def test_a_dense_launch(record, name, precision):
         check_scratch(launches, allocated)
 
 
-def test_one_pass_is_given_x_where_it_lies(record, monkeypatch):
+@pytest.mark.parametrize(("narrow", "narrow_m", "narrow_columns"), [(False, 232, 0), (True, 208, 3)])
+def test_one_pass_is_given_x_where_it_lies(record, monkeypatch, narrow, narrow_m, narrow_columns):
     monkeypatch.setattr(dense, "panel_map", lambda *shape: lambda address: [address, *shape, *[0] * 12])
     x, w, bias, out = normal(M, K), random_weight(N, K).with_layout("hopper"), normal(N), normal(M, N)
     problem = LinearProblem(M, N, K, "a16w4", layout="hopper", bias=bias.dtype)
-    (launch,), allocated = record("one_pass", problem, {}, LinearOperands(x, w, bias), out)
-    tensors = {"x.0": x, "weights.pieces": w.data, "weights.rows": w.scales, "bias": bias, "y": out}
-    zeros = {name: 0 for name in launch.words if name.startswith(("x.", "padding.")) and name != "x.0"}
-    check_operands(launch, tensors, zeros | {"x.1": M, "x.2": K, "x.3": launch.BLOCK_M, "tokens": M})
+    given = {"block_m": 232, "block_n": 128, "splits": 1, "narrow": narrow}
+    (launch,), allocated = record("one_pass", problem, given, LinearOperands(x, w, bias), out)
+    tensors = {"weights.pieces": w.data, "weights.rows": w.scales, "bias": bias, "y": out}
+    counts = {name: 0 for name in launch.words if name.startswith(("x.", "narrow_x.", "padding."))}
+    for name, tokens in ("x", 232), ("narrow_x", narrow_m):
+        counts |= {f"{name}.{i}": word for i, word in enumerate((x.data_ptr(), M, K, tokens))}
+    check_operands(launch, tensors, counts | {"tokens": M, "narrow_columns": narrow_columns})
     assert allocated == 0
 
 
 @pytest.mark.parametrize("precision", ["a4w4", "a8w4", "a16w4"])
 @pytest.mark.parametrize(
     "given",
-    [{}, {"block_m": 32}, {"down_turns": 0, "down_slabs": 2}, {"down_turns": 0, "fp32_partials": True}],
-    ids=["sums", "small tiles", "rows", "fp32 rows"],
+    [
+        {},
+        {"block_m": 32},
+        {"down_turns": 0, "down_slabs": 2},
+        {"down_turns": 0, "fp32_partials": True},
+        {"overlap": True, "joint_sums": True, "down_turns": 2, "prepare_sms": 3},
+    ],
+    ids=["sums", "small tiles", "rows", "fp32 rows", "overlap"],
 )
 def test_the_launches_of_a_moe_layer(record, given, precision):
     x, *banks, weights, ids = random_layer(M, EXPERTS, K, N, TOP_K)
@@ -174,6 +185,9 @@ def test_the_launches_of_a_moe_layer(record, given, precision):
     assert len(prepares) == (precision != "a16w4" or "block_m" not in given)
     routing = {"routing.ids": ids, "routing.expert_map": expert_map}
     counts = {"tokens": M, "routing.map_length": 7, "routing.experts": EXPERTS, "routing.slots": M * TOP_K}
+    counts["late_blocks"] = max(gate_up.blocks - down.blocks, 0)
+    if "overlap" in given:  # Three SMs become two pairs.
+        assert gate_up.blocks == 128 and prepares[0].blocks == 4 * prepares[0].RESIDENT_BLOCKS
     check_operands(sort, {"x.values": x, "weights": weights} | routing, counts)
     for launch, bank, bias in zip((gate_up, down), banks, biases, strict=True):
         tensors = {"weights.pieces": bank.data, "weights.rows": bank.scales, "bias": bias, "y": out}

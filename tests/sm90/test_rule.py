@@ -1,6 +1,7 @@
 """The rule and its cost model, against the times that an H100 gave."""
 
 import json
+import random
 import statistics
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ import pytest
 from fp4gemm import Choice, LinearProblem
 from fp4gemm.backends.registry import named_target
 from fp4gemm.backends.sm90.cost_model import H100_COSTS, estimated_us
-from fp4gemm.backends.sm90.geometry.dense import DensePipeline
+from fp4gemm.backends.sm90.geometry.dense import DensePipeline, InPlacePipeline
 from fp4gemm.backends.sm90.linear_heuristics import complete_two_pass
 from fp4gemm.backends.sm90.shortlist import MOST_LOSS, shortlisted
 from fp4gemm.routing.router import decide
@@ -53,6 +54,24 @@ def test_a_layer_needs_few_configs_and_no_size_loses_much_by_that():
     assert len(shared) < len(best)
     assert statistics.geometric_mean(losses.values()) < 1.02 and max(losses.values()) <= MOST_LOSS
     assert {losses[1 << power] for power in range(9, 14)} == {1}
+
+
+def test_narrow_tiles_leave_the_busiest_block_the_fewest_tokens_in_as_many_waves():
+    draw, gains = random.Random(0), 0
+    for _ in range(300):
+        m, columns, block_m = draw.randrange(1, 5000), draw.randrange(1, 100), draw.randrange(168, 265, 8)
+        pipeline = InPlacePipeline(512, False, block_m, 128, 1, narrow=True)
+        cuts = [
+            [block_m] * ((columns - cut) * -(-m // block_m))
+            + [pipeline.narrow_m] * (cut * -(-m // pipeline.narrow_m))
+            for cut in range(columns + 1)
+        ]
+        # Block 0 takes the first tile of each wave, which is the widest.
+        best = min(sum(tiles[::132]) for tiles in cuts if len(tiles[::132]) == len(cuts[0][::132]))
+        chosen = cuts[pipeline.narrow_columns(m, 128 * columns, 132)]
+        assert sum(chosen[::132]) == best == pipeline.busiest_tokens(m, 128 * columns, 132)
+        gains += best < sum(cuts[0][::132])
+    assert gains > 50
 
 
 def test_the_shortlist_adds_only_what_some_size_needs():

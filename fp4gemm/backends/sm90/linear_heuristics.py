@@ -36,6 +36,8 @@ _USEFUL_WEIGHT_BYTES = 72 * 1024
 _FREE_PADDING_TOKENS = 512
 # Up to here, two_pass's copy of unquantised x costs no more than one_pass's slower decoding.
 _MOST_COPIED_TOKENS = 512
+# Narrow tiles are another kernel, which takes twice as long to compile.
+_NARROW_PAYS_UNDER = 0.95
 _WHOLE_TILE = {"block_m": 64, "block_n": 64, "splits": 1, "groups_k": 1, "resident": 1}
 
 
@@ -90,7 +92,14 @@ def complete_split_k(given: Config, problem: LinearProblem, target: Target) -> C
 
 
 def complete_one_pass(given: Config, problem: LinearProblem, target: Target) -> Config:
-    return _pick(_bucketed(problem), target, InPlacePipeline, tuple(given.items()))[1]
+    problem, tiling = _bucketed(problem), {name: value for name, value in given.items() if name != "narrow"}
+    config = _pick(problem, target, InPlacePipeline, tuple(tiling.items()))[1]
+    plain, narrow = (
+        InPlacePipeline.of(problem, problem.k, {**config, "narrow": flag}) for flag in (False, True)
+    )
+    sizes = problem.m, problem.n, target.compute_units * plain.resident
+    pays = narrow.busiest_tokens(*sizes) < _NARROW_PAYS_UNDER * plain.busiest_tokens(*sizes)
+    return {**config, "narrow": given.get("narrow", pays and not narrow.fault())}
 
 
 def complete_two_pass(given: Config, problem: LinearProblem, target: Target) -> Config:

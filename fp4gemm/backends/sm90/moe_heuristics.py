@@ -16,10 +16,21 @@ MOST_SLABS = 64
 SHORT_CHUNKS = (16, 32, 64, 128)
 _CACHED_SUM_BYTES = 30_000_000
 _SHARED_SUM_BYTES = 64 * 1024  # more would leave the ring too short
+# Only a measured row changes these.
+_UNTUNED = {
+    "down_pace": 0,
+    "joint_sums": False,
+    "prefetch_kb": 96,
+    "overlap": False,
+    "prepare_sms": 4,
+    "late_percent": 7,
+}
 
 
 def complete_two_stage(given: Config, problem: MoeProblem, target: Target) -> Config:
     """The sums of few tokens go in shared memory, which must hold those of a whole chunk."""
+    if given.get("joint_sums"):
+        given = {"down_block_n": 128, "down_teams": 1, "shared_sums": False, **given}
     chunk = given.get("chunk", smallest_holding(problem.m, (*SHORT_CHUNKS, 256, 512)))
     if given.get("shared_sums"):
         return _complete({**given, "chunk": chunk}, problem, target)
@@ -40,7 +51,8 @@ def _complete(given: Config, problem: MoeProblem, target: Target) -> Config:
     chunks_pay = turns == 1 and short_chunk * problem.top_k >= 128 * problem.experts
     chunk = given.get("chunk", short_chunk if chunks_pay else CHUNK_TOKENS)
     problem = replace(problem, m=min(problem.m, chunk))
-    if problem.m > fitting and not chunks_pay and given.get("down_teams", 1) == 1:
+    needs_sums = given.get("down_teams", 1) > 1 or given.get("overlap") or given.get("joint_sums")
+    if problem.m > fitting and not chunks_pay and not needs_sums:
         given = {"down_turns": 0, **given}
     config = _blocks(given, problem, target)
 
@@ -50,7 +62,8 @@ def _complete(given: Config, problem: MoeProblem, target: Target) -> Config:
     slabs = ceil_div(column_tiles, max(column_tiles * turns * (1 if fp32 else 2) // problem.top_k, 1))
     slabs = given.get("down_slabs", 1 if config["down_turns"] else min(slabs, MOST_SLABS))
     shared_sums = given.get("shared_sums", False)
-    return {**config, "down_slabs": slabs, "fp32_partials": fp32, "shared_sums": shared_sums, "chunk": chunk}
+    sums = {"down_slabs": slabs, "fp32_partials": fp32, "shared_sums": shared_sums, "chunk": chunk}
+    return {**config, **sums, **{name: given.get(name, value) for name, value in _UNTUNED.items()}}
 
 
 def _blocks(given: Config, problem: MoeProblem, target: Target) -> Config:

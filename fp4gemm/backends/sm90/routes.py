@@ -20,7 +20,7 @@ from fp4gemm.backends.sm90.geometry.dense import (
     InPlacePipeline,
     direct_fault,
 )
-from fp4gemm.backends.sm90.geometry.moe import down_pipeline, gate_up_pipeline
+from fp4gemm.backends.sm90.geometry.moe import two_stage_fault
 from fp4gemm.backends.sm90.geometry.pipeline import MOST_STAGES, WGMMA_WIDTHS
 from fp4gemm.backends.sm90.layout import HOPPER
 from fp4gemm.backends.sm90.linear_heuristics import (
@@ -90,10 +90,12 @@ _ONE_PASS_OPTIONS = {
     "block_m": InPlacePipeline.widths,
     **_DENSE_WGMMA_OPTIONS,
     "batch": (1, 2),
+    "narrow": _FLAG,
 }
 _TWO_PASS_OPTIONS = {
-    **_ONE_PASS_OPTIONS,
     "block_m": DensePipeline.widths,
+    **_DENSE_WGMMA_OPTIONS,
+    "batch": (1, 2),
     "fp8": _FLAG,
     "staging_threads": (128, 256, 512, 1024),
     "share_sm": _FLAG,
@@ -104,10 +106,16 @@ _TWO_STAGE_OPTIONS = {
     "up_groups_k": range(1, 5),
     "down_teams": range(1, 5),
     "down_turns": range(9),
+    "down_pace": range(10_001),
     "down_slabs": range(1, MOST_SLABS + 1),
     "fp32_partials": _FLAG,
     "sort_threads": (256, 512, 1024),
     "shared_sums": _FLAG,
+    "joint_sums": _FLAG,
+    "prefetch_kb": range(0, 257, 32),
+    "overlap": _FLAG,
+    "prepare_sms": range(1, 17),
+    "late_percent": range(26),
     "chunk": (*SHORT_CHUNKS, *range(256, CHUNK_TOKENS + 1, 256)),
     "fp8": _FLAG,
 }
@@ -134,15 +142,16 @@ def _rejects_two_pass(config: Config, problem: LinearProblem, target: Target) ->
     return DensePipeline.of(problem, problem.k, config).fault()
 
 
+def _rejects_one_pass(config: Config, problem: LinearProblem, target: Target) -> str | None:
+    return InPlacePipeline.of(problem, problem.k, config).fault()
+
+
 def _rejects_split_k(config: Config, problem: LinearProblem, target: Target) -> str | None:
     return FusedPipeline.of(problem, problem.k, config).fault()
 
 
 def _rejects_two_stage(config: Config, problem: MoeProblem, target: Target) -> str | None:
-    for name, pipeline in ("gate/up", gate_up_pipeline), ("down", down_pipeline):
-        if fault := pipeline(problem, config).fault():
-            return f"in the {name} kernel, {fault}"
-    return None
+    return two_stage_fault(problem, config)
 
 
 DIRECT = Route(
@@ -179,7 +188,7 @@ ONE_PASS = Route(
     | {"precision": ("a16w4",), "dtype": (torch.bfloat16,), "rotation": (None,)},
     options=_ONE_PASS_OPTIONS,
     complete=complete_one_pass,
-    rejects=_rejects_two_pass,
+    rejects=_rejects_one_pass,
     candidates=one_pass_tilings,
     variations=one_pass_variations,
     precompile=functools.partial(compile_route, "one_pass"),

@@ -48,6 +48,11 @@ def split_k_variations(config: Config, problem: LinearProblem, target: Target) -
 
 
 def one_pass_variations(config: Config, problem: LinearProblem, target: Target) -> Iterator[Config]:
+    yield from _loop_variations(config, problem, target)
+    yield {**config, "narrow": not config["narrow"]}
+
+
+def _loop_variations(config: Config, problem: LinearProblem, target: Target) -> Iterator[Config]:
     yield from split_k_variations(config, problem, target)
     free = {name: value for name, value in config.items() if name != "stages"}
     for steps, batch in (3, 1), (4, 1), (1, 2), (2, 2):
@@ -55,7 +60,7 @@ def one_pass_variations(config: Config, problem: LinearProblem, target: Target) 
 
 
 def two_pass_variations(config: Config, problem: LinearProblem, target: Target) -> Iterator[Config]:
-    yield from one_pass_variations(config, problem, target)
+    yield from _loop_variations(config, problem, target)
     for threads in 256, 512, 1024:
         yield {**config, "staging_threads": threads}
     yield {**config, "share_sm": not config["share_sm"]}
@@ -83,13 +88,19 @@ def two_stage_variations(config: Config, problem: MoeProblem, target: Target) ->
         yield {**without("up_"), "up_block_n": block_n, "up_groups_k": groups_k, "up_resident": resident}
     for block_n, teams in (64, 2), (64, 3), (64, 4), (128, 1), (128, 2), (192, 1):
         yield {**without("down_"), "down_block_n": block_n, "down_teams": teams}
-    yield {**without("down_"), "down_turns": 0, "shared_sums": False}
+    yield {**without("down_"), "down_turns": 0, "shared_sums": False, "joint_sums": False, "overlap": False}
     for gemm, steps in itertools.product(("up", "down"), (1, 2, 3, 4)):
         yield {**config, f"{gemm}_steps": steps}
     for threads in 256, 512, 1024:
         yield {**config, "sort_threads": threads}
-    for flag in "up_evict", "down_evict", "up_ahead", "down_ahead":
+    for flag in "up_evict", "down_evict", "up_ahead", "down_ahead", "joint_sums":
         yield {**config, flag: not config[flag]}
+    for kilobytes in 32, 96, 256:
+        yield {**config, "prefetch_kb": kilobytes}
+    yield {**config, "down_pace": 0 if config["down_pace"] else 1500}
+    yield {**config, "overlap": False}
+    for sms, percent in (1, 7), (2, 0), (2, 7), (4, 0), (4, 7), (4, 12):
+        yield {**config, "overlap": True, "prepare_sms": sms, "late_percent": percent}
     yield {**without("chunk"), "shared_sums": not config["shared_sums"]}
     for chunk in 512, 1024, 2048, CHUNK_TOKENS:
         if problem.m > min(chunk, config["chunk"]):

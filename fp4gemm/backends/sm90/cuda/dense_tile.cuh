@@ -2,9 +2,9 @@
 #pragma once
 #include "output.cuh"
 #include "tile.cuh"
+#include "tile_walk.cuh"
 
-constexpr int BLOCK_N = 64 * GROUPS_N, COLUMN_WARPS = 4 * GROUPS_N;
-constexpr int COLUMN_TILES = ceil_div(N, BLOCK_N);
+constexpr int COLUMN_WARPS = 4 * GROUPS_N;
 
 using Reduction = SplitKReduction<COLUMN_WARPS * FRAGMENTS, GROUPS_K, CONSUMER_WARPS, SUMS_IN_RING>;
 
@@ -19,45 +19,6 @@ DEVICE int strip_at(int column) {
   return N % BLOCK_N ? min(u32(column) / STRIP_ROWS, STRIPS - 1) : u32(column) / STRIP_ROWS;
 }
 
-// Tiles are walked in bands of this many token tiles, so that the blocks running together share data in L2.
-constexpr int BAND = 8;
-
-// A tile's first token and first column.
-struct Corner {
-  int token, column;
-};
-
-// The tiles of this block. With K split it has one.
-struct TileWalk {
-  const int tokens;
-  const u32 token_tiles = ceil_div(tokens, BLOCK_M);
-  u32 tile = blockIdx.x / SPLITS;
-
-  DEVICE explicit TileWalk(int tokens) : tokens(tokens) {}
-
-  DEVICE Corner corner_of(int token_tile, int column_tile) const {
-    // TMA is slow to fill a box past the end of x, so the last tile overlaps the one before.
-    const int token = X_IN_PLACE ? max(min(token_tile * BLOCK_M, tokens - BLOCK_M), 0) : token_tile * BLOCK_M;
-    return {token, column_tile * BLOCK_N};
-  }
-
-  DEVICE Corner corner() const {
-    if (Reduction::PARTS > 1) return corner_of(tile / COLUMN_TILES, tile % COLUMN_TILES);
-    const u32 band = tile / (BAND * COLUMN_TILES), rest = tile % (BAND * COLUMN_TILES);
-    const u32 height = min(BAND, token_tiles - band * BAND);
-    return corner_of(band * BAND + rest % height, rest / height);
-  }
-
-  DEVICE bool advance() { return Reduction::PARTS == 1 && (tile += gridDim.x) < token_tiles * COLUMN_TILES; }
-};
-
-template <typename Use>
-DEVICE void for_each_tile(int tokens, Use use) {
-  TileWalk walk(tokens);
-  ROLLED do use(walk.corner());
-  while (walk.advance());
-}
-
 DEVICE void load_tile_weights(Ring& ring, Pacer& pacer, const Weights& weights, int first_column) {
   load_weights(ring, pacer, weights, block_first_step(),
                [&](int i) { return strip_at(first_column + i * STRIP_ROWS); });
@@ -65,6 +26,11 @@ DEVICE void load_tile_weights(Ring& ring, Pacer& pacer, const Weights& weights, 
 
 DEVICE RowInfo warp_row_info(const Weights& weights, int warp, int first_column) {
   return weights.row_info(strip_at(first_column + 16 * (u32(warp) % COLUMN_WARPS)), warp % 2);
+}
+
+template <int WIDTH>
+DEVICE RowInfo first_row_info(const Weights& weights, int warp, const TileWalk<WIDTH>& walk) {
+  return warp_row_info(weights, warp, walk.corner().column);
 }
 
 // A consumer warp's columns of a tile. Making it starts the loads that the epilogue needs.
@@ -81,10 +47,11 @@ struct WarpColumns {
   DEVICE bool is_first_part() const { return Reduction::rank() == 0 && local_part == 0; }
 
   // Stores the tile's tokens from `first_token` up to `end_token`, once its parts are summed.
+  template <int WIDTH = BLOCK_M>
   DEVICE void store(const Accumulators& tile, u16* y, int first_token, int end_token) const {
     const Reduction reduction = tile_reduction();
     reduction.wait_until_open();
-    UNROLL for (int i = 0; i < FRAGMENTS; i++) {
+    UNROLL for (int i = 0; i < WIDTH / 8; i++) {
       const float4 f = is_first_part() ? bias.added_to(tile.fragment(i)) : tile.fragment(i);
       if (Reduction::PARTS == 1) {
         store_fragment(y, end_token, first_token + 8 * i, column, f);
@@ -101,14 +68,12 @@ struct WarpColumns {
   }
 };
 
-// A consumer warp's work on the block's tiles: `compute(columns, rows, first token)` gives the accumulators
-// that are stored.
-template <typename Compute>
-DEVICE void compute_tiles(const Weights& weights, const void* biases, u16* y, int tokens, int warp,
-                          Compute compute) {
-  TileWalk walk(tokens);
+// A consumer warp's work on a walk's tiles: `compute(columns, rows, first token)` gives the accumulators that
+// are stored. `rows` are those of the first tile.
+template <int WIDTH, typename Compute>
+DEVICE void compute_tiles(const Weights& weights, const void* biases, u16* y, TileWalk<WIDTH> walk, int warp,
+                          RowInfo rows, Compute compute) {
   Corner corner = walk.corner();
-  RowInfo rows = warp_row_info(weights, warp, corner.column);
   bool has_more;
   ROLLED do {
     const WarpColumns columns(biases, warp, corner.column);
@@ -116,7 +81,7 @@ DEVICE void compute_tiles(const Weights& weights, const void* biases, u16* y, in
     const Accumulators tile = compute(columns, rows, first_token);
     // The next tile cannot start without this load, which would otherwise queue behind the stores.
     if ((has_more = walk.advance())) rows = warp_row_info(weights, warp, (corner = walk.corner()).column);
-    columns.store(tile, y, first_token, tokens);
+    columns.store<WIDTH>(tile, y, first_token, walk.tokens);
   }
   while (has_more);
 }

@@ -82,8 +82,9 @@ DEVICE void load_jobs(const DownInputs& in, Ring& ring, int warp, ForEachJob for
     });
   } else if (warp == CONSUMER_WARPS + 1) {
     MetadataRing metadata{ring, 0};
+    ReadyRows ready{in.schedule.progress, K / 32 + (PREPARES ? 0 : 8)};
     for_each_job([&](ExpertTile tile, int column_tile) {
-      pdl_wait();
+      OVERLAP ? ready.wait(tile.first_row, tile.count) : pdl_wait();
       if (elect_one()) load_tile_tokens(in, ring, tile, column_tile, metadata.next(1));
     });
   }

@@ -25,17 +25,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
     producer_setmaxnreg();
     if (warp == CONSUMER_WARPS && elect_one()) {
       Pacer pacer;
-      for_each_tile(tokens,
-                    [&](Corner corner) { load_tile_weights(ring, pacer, args.weights, corner.column); });
+      TileWalk<BLOCK_M>{tokens}.for_each(
+          [&](Corner corner) { load_tile_weights(ring, pacer, args.weights, corner.column); });
     } else if (warp == CONSUMER_WARPS + 1 && elect_one()) {
       pdl_wait();
-      for_each_tile(tokens, [&](Corner corner) {
+      TileWalk<BLOCK_M>{tokens}.for_each([&](Corner corner) {
         load_tokens(ring, args.prepared, block_first_step(), corner.token, BLOCK_M);
       });
     }
   } else {
     consumer_setmaxnreg();
-    compute_tiles(args.weights, args.bias, args.y, tokens, warp,
+    const TileWalk<BLOCK_M> walk{tokens};
+    compute_tiles(args.weights, args.bias, args.y, walk, warp, first_row_info(args.weights, warp, walk),
                   [&](const WarpColumns& columns, RowInfo rows, int first_token) {
                     const int count = min(tokens - first_token, BLOCK_M);
                     auto row_of = [=](int token) { return first_token + token; };

@@ -3,55 +3,33 @@
 // A cluster owns 64 * GROUPS_N columns of the output, for all tokens, and its TURNS blocks take turns at the
 // expert tiles, as do the TEAMS within a block. Each block adds its results into fp32 sums of its own, tile
 // after tile, so their order is fixed and no [tokens x top_k, H] partials are written. At the end the cluster
-// adds up its blocks' sums.
-#include "sums.cuh"
+// adds up its blocks' sums. With JOINT_SUMS they take turns at one set instead, which takes less of L2.
+#include "add_order.cuh"
 
 struct Arguments {
   DownInputs in;
-  float* sums;  // [N / 16][TURNS][tokens][16], unless they are in shared memory
+  float* sums;  // [N / 16][COPIES][tokens][16], unless they are in shared memory
   u16* y;
   i64 tokens;
 };
 
-constexpr int SUMS_START = METADATA_END + 8 * CONSUMER_WARPS;
-static_assert(SUMS_START + TEAM_WARPS * SharedSums::QUADS * sizeof(float4) == SHARED_BYTES,
+static_assert(ORDER_END + (SHARED_TOKENS ? TEAM_WARPS * SharedSums::QUADS * sizeof(float4) : 0) ==
+                  SHARED_BYTES,
               "geometry/ must agree");
-
-// Passes the right to add to 16 columns of the sums from team to team, in the order of their tiles.
-struct OrderedBarrier {
-  const u32 barriers;
-  const int warp;
-  u32 phase = warp < TEAM_WARPS;
-
-  DEVICE OrderedBarrier(int warp) : barriers(shared_address(shared_memory) + METADATA_END), warp(warp) {
-    if (TEAMS > 1 && warp < CONSUMER_WARPS && elect_one()) barrier_init(barriers + 8 * warp, 1);
-  }
-
-  DEVICE void wait() {
-    if (TEAMS > 1) barrier_wait(barriers + 8 * warp, phase);
-    phase ^= 1;
-  }
-
-  DEVICE void arrive() const {
-    // Another lane may add to the same token next.
-    __syncwarp();
-    if (TEAMS > 1 && lane_id() == 0) barrier_arrive(barriers + 8 * ((warp + TEAM_WARPS) % CONSUMER_WARPS));
-  }
-};
 
 DEVICE int column_tile() { return blockIdx.x / TURNS; }
 
 DEVICE auto warp_sums(const Arguments& args, int team_warp) {
   if constexpr (SHARED_TOKENS > 0) {
-    return SharedSums{(float4*)(shared_memory + SUMS_START) + team_warp * SharedSums::QUADS};
+    return SharedSums{(float4*)(shared_memory + ORDER_END) + team_warp * SharedSums::QUADS};
   } else {
     return GlobalSums(args.sums, warp_column(column_tile(), team_warp), args.tokens);
   }
 }
 
-template <typename Sums>
-DEVICE void add_tile(const DownInputs& in, Ring& ring, OrderedBarrier& order,
-                     const EpilogueMetadata& metadata, const Sums& sums, bool in_range) {
+template <typename Order, typename Sums>
+DEVICE void add_tile(const DownInputs& in, Ring& ring, Order& order, const EpilogueMetadata& metadata,
+                     const Sums& sums, bool in_range) {
   multiply_job(in, ring, order.warp, column_tile(), metadata, [&](int count, auto fragment_of) {
     const int wanted = in_range ? count : 0;
     auto addends_of = [&](int i) { return Addends(metadata, i, fragment_of(i)); };
@@ -67,22 +45,26 @@ DEVICE void add_tile(const DownInputs& in, Ring& ring, OrderedBarrier& order,
   });
 }
 
-// Writes 16 columns of y, for one team's share of the tokens.
-template <typename Sums>
-DEVICE void store_totals(const Sums& sums, u16* y, int tokens, int team) {
-  constexpr int AT_ONCE = SHARED_TOKENS ? 1 : ceil_div(16, TURNS), STRIDE = 32 * TURNS * TEAMS;
-  const int quads = 4 * tokens;
-  ROLLED for (int first = (turn() * TEAMS + team) * 32 + lane_id(); first < quads;
+// The cluster's consumers write its columns of y, eight to a thread, so that a warp writes whole cache lines.
+DEVICE void store_totals(const Arguments& args) {
+  constexpr int OCTETS = 2 * TEAM_WARPS, AT_ONCE = SHARED_TOKENS ? ceil_div(4, COPIES) : ceil_div(8, COPIES);
+  constexpr int BLOCK_TOKENS = 32 * CONSUMER_WARPS / OCTETS, STRIDE = TURNS * BLOCK_TOKENS;
+  const int octet = threadIdx.x % OCTETS, column = warp_column(column_tile(), 0) + 8 * octet,
+            tokens = args.tokens;
+  if (column >= N) return;
+  const auto sums = warp_sums(args, octet / 2);
+  ROLLED for (int first = turn() * BLOCK_TOKENS + threadIdx.x / OCTETS; first < tokens;
               first += AT_ONCE * STRIDE) {
-    float4 totals[AT_ONCE] = {};
+    float4 totals[AT_ONCE][2] = {};
     UNROLL for (int i = 0; i < AT_ONCE; i++) {
-      UNROLL for (int block = 0; block < TURNS; block++) {
-        totals[i] = totals[i] + sums.load(block, min(first + i * STRIDE, quads - 1));
-      }
+      const int quad = 4 * min(first + i * STRIDE, tokens - 1) + octet % 2 * 2;
+      UNROLL for (int j = 0; j < 2 * COPIES; j++) totals[i][j % 2] =
+          totals[i][j % 2] + sums.load(j / 2, quad + j % 2);
     }
     UNROLL for (int i = 0; i < AT_ONCE; i++) {
-      const int quad = first + i * STRIDE;
-      if (quad < quads) *(uint2*)(y + i64(quad / 4) * N + quad % 4 * 4) = pack_four<DTYPE>(totals[i]);
+      const int token = first + i * STRIDE;
+      const uint2 low = pack_four<DTYPE>(totals[i][0]), high = pack_four<DTYPE>(totals[i][1]);
+      if (token < tokens) *(uint4*)(args.y + i64(token) * N + column) = {low.x, low.y, high.x, high.y};
     }
   }
 }
@@ -90,8 +72,9 @@ DEVICE void store_totals(const Sums& sums, u16* y, int tokens, int team) {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
     fp4gemm_moe_down(const __grid_constant__ Arguments args) {
   const int warp = warp_id(), tokens = args.tokens;
-  OrderedBarrier order(warp);
+  auto order = add_order(warp);
   Ring ring(warp);
+  if (JOINT_SUMS) cluster_arrive_relaxed(), cluster_wait();
 
   if (warp >= CONSUMER_WARPS) {
     load_jobs(args.in, ring, warp, [&](auto use) {
@@ -99,22 +82,25 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
         use(tile, column_tile());
       });
     });
+    if (JOINT_SUMS && warp == CONSUMER_WARPS + 2 && elect_one())
+      BlockOrder::relay(args.in.schedule.tile_count());
     __syncwarp();
     if (TURNS > 1) cluster_arrive_relaxed();
+    if (OVERLAP) pdl_wait();  // so that the call ends with its last launch
   } else {
     consumer_setmaxnreg();
     const int team = u32(warp) / TEAM_WARPS, team_warp = u32(warp) % TEAM_WARPS,
               tiles = args.in.schedule.tile_count();
-    const int column = warp_column(column_tile(), team_warp);
-    const bool in_range = column < N;
+    const bool in_range = warp_column(column_tile(), team_warp) < N;
     const auto sums = warp_sums(args, team_warp);
-    for (int quad = team * 32 + lane_id(); in_range && quad < 4 * tokens; quad += 32 * TEAMS)
-      sums.clear(quad);
+    if (in_range && turn() < COPIES) {
+      for (int quad = team * 32 + lane_id(); quad < 4 * tokens; quad += 32 * TEAMS) sums.clear(quad);
+    }
     sync_threads(1, 32 * CONSUMER_WARPS);
 
     MetadataRing metadata{ring, team};
     ring.skip_tiles(team);
-    pdl_wait();
+    if (!OVERLAP) pdl_wait();
     ROLLED for (int tile = turn() + team * TURNS; tile < tiles; tile += TURNS * TEAMS) {
       add_tile(args.in, ring, order, metadata.next(TEAMS), sums, in_range);
       // After this every stage up to here is released, so the next wait is under two laps early.
@@ -126,7 +112,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
     } else {
       sync_threads(1, 32 * CONSUMER_WARPS);
     }
-    if (in_range) store_totals(sums, args.y + column, tokens, team);
+    store_totals(args);
     // A block's shared memory must outlast the others' loads from it.
     if (SHARED_TOKENS > 0 && TURNS > 1) cluster_arrive(), cluster_wait();
   }

@@ -12,8 +12,8 @@
 constexpr int INTERMEDIATE = GATED ? N / 2 : N, INTERMEDIATE_BLOCKS = INTERMEDIATE / STRIP_ROWS;
 constexpr int GROUP_BLOCKS = GATED ? 1 : 2;
 constexpr int COLUMN_TILES = ceil_div(INTERMEDIATE_BLOCKS, GROUPS_N* GROUP_BLOCKS);
-// Gate and up values meet in shared memory, 32 tokens at a time. The padding avoids bank conflicts.
-using Exchange = float[32][64 + 4];
+// Gate and up values meet in shared memory, EXCHANGE_TOKENS at a time. The padding avoids bank conflicts.
+using Exchange = float[EXCHANGE_TOKENS][64 + 4];
 
 static_assert(RING_BYTES + GROUPS_N * GROUPS_K * sizeof(Exchange) == SHARED_BYTES, "geometry/ must agree");
 
@@ -25,6 +25,7 @@ struct Arguments {
   PreparedTokens down_tokens;  // written in its place, with PREPARES
   const void* bias;
   Routing routing;
+  i64 late_blocks;
 };
 
 // The strip of the bank that warps 2i and 2i + 1 multiply.
@@ -35,8 +36,8 @@ DEVICE i64 strip_of(int expert, int column_tile, int i) {
 
 // Memory would idle while the sort runs, so a warp asks L2 for the start of the likely first job.
 DEVICE void prefetch_first_job(const Arguments& args) {
-  constexpr int BYTES = 96 * 1024, BYTES_PER_CLOCK = 1500, STEP_BYTES = 2 * GROUPS_N * PIECE_BYTES;
-  const int expert = args.routing.sampled_expert(blockIdx.x / COLUMN_TILES);
+  constexpr int BYTES = PREFETCH_KB * 1024, BYTES_PER_CLOCK = 1500, STEP_BYTES = 2 * GROUPS_N * PIECE_BYTES;
+  const int expert = args.routing.likely_expert(blockIdx.x / COLUMN_TILES);
   if (expert >= 0 && elect_one()) {
     Metronome metronome;
     ROLLED for (int step = 0; step < min(BYTES / RESIDENT_BLOCKS / STEP_BYTES, STEPS); step++) {
@@ -67,6 +68,20 @@ DEVICE Octet activate(const Exchange* parts, int token, int column) {
   return x;
 }
 
+// Four lanes activate a group's blocks of one token of the exchange.
+DEVICE void store_token(const Arguments& args, const Exchange* parts, int token, int row, int first_block,
+                        bool has_row) {
+  UNROLL for (int i = 0; i < GROUP_BLOCKS; i++) {
+    const bool wanted = has_row && first_block + i < INTERMEDIATE_BLOCKS;
+    const Octet values = activate(parts, token, i * STRIP_ROWS + lane_id() % 4 * 8);
+    if constexpr (PREPARES) {
+      store_prepared<INTERMEDIATE>(args.down_tokens, row, first_block + i, values, wanted);
+    } else {
+      args.intermediate.store(row, first_block + i, values, wanted);
+    }
+  }
+}
+
 DEVICE i64 warp_strip(const Job& job, int warp) {
   return strip_of(job.tile.expert, job.column_tile, warp / 2 % (2 * GROUPS_N));
 }
@@ -83,44 +98,47 @@ DEVICE void compute_job(const Arguments& args, Ring& ring, int warp, const Job& 
   tile.compute<true>(ring, LaneFactors(args.prepared, job.count, row_of));
 
   Exchange* parts = (Exchange*)(shared_memory + RING_BYTES) + group * GROUPS_K;
-  UNROLL for (int first = 0; first < BLOCK_M; first += 32) {
+  UNROLL for (int first = 0; first < BLOCK_M; first += EXCHANGE_TOKENS) {
     if (first >= job.count) break;
-    UNROLL for (int i = 0; i < 4 && first / 8 + i < FRAGMENTS; i++) {
+    UNROLL for (int i = 0; i < EXCHANGE_TOKENS / 8 && first / 8 + i < FRAGMENTS; i++) {
       const float4 f = part == 0 ? bias.added_to(tile.fragment(first / 8 + i)) : tile.fragment(first / 8 + i);
       const int token = 8 * i + lane % 4 * 2, column = warp % 4 * 16 + lane / 4 * 2;
       *(float2*)&parts[part][token][column] = {f.x, f.z};
       *(float2*)&parts[part][token + 1][column] = {f.y, f.w};
     }
     sync_threads(1 + group, 128 * GROUPS_K);
-    if (const int token = warp % 4 * 8 + lane / 4; part == 0 && first + warp % 4 * 8 < job.count) {
-      UNROLL for (int i = 0; i < GROUP_BLOCKS; i++) {
-        const bool wanted = first + token < job.count && first_block + i < INTERMEDIATE_BLOCKS;
-        const Octet values = activate(parts, token, i * STRIP_ROWS + lane % 4 * 8);
-        const int row = job.first_row + first + token;
-        if constexpr (PREPARES) {
-          store_prepared<INTERMEDIATE>(args.down_tokens, row, first_block + i, values, wanted);
-        } else {
-          args.intermediate.store(row, first_block + i, values, wanted);
-        }
+    if (part == 0 && first + warp % 4 * 8 < job.count) {
+      UNROLL for (int run = 0; run < EXCHANGE_TOKENS && first + run < BLOCK_M; run += 32) {
+        // The rows that pad a fragment are stored too, or reading them would miss L2.
+        const int token = run + warp % 4 * 8 + lane / 4;
+        store_token(args, parts, token, job.first_row + first + token, first_block,
+                    (first + token & ~7) < job.count);
       }
     }
     sync_threads(1 + group, 128 * GROUPS_K);
   }
+  if (OVERLAP && part == GROUPS_K - 1 && warp % 4 == 3 && 8 * lane < job.count) {
+    const int blocks = min(max(INTERMEDIATE_BLOCKS - first_block, 0), GROUP_BLOCKS);
+    count_with_release(args.schedule.progress.of(job.first_row) + lane, blocks);
+  }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
     fp4gemm_moe_gate_up(const __grid_constant__ Arguments args) {
   const int warp = warp_id();
   Ring ring(warp);
-  if (warp == 0) prefetch_first_job(args);
+  if (PREFETCH_KB && warp == 0) prefetch_first_job(args);
   pdl_wait();
   // Only now, so that the later launches can read the schedule as soon as they start.
   pdl_launch_dependents();
-  using Jobs = JobWalk<ceil_div(BLOCK_M, 16), true>;
+  auto own_jobs = [&] {
+    using Jobs = JobWalk<ceil_div(BLOCK_M, 16), true, LATE_PERCENT>;
+    return Jobs(args.schedule, COLUMN_TILES, blockIdx.x, gridDim.x, args.late_blocks);
+  };
 
   if (warp >= CONSUMER_WARPS) {
     producer_setmaxnreg();
-    Jobs(args.schedule, COLUMN_TILES, blockIdx.x, gridDim.x).for_each([&](ExpertTile job, int column_tile) {
+    own_jobs().for_each([&](ExpertTile job, int column_tile) {
       gather_tile(
           ring, args.weights, [&](int i) { return strip_of(job.expert, column_tile, i); }, args.prepared,
           args.schedule.row_tokens + job.first_row, job.count);
@@ -129,7 +147,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   } else {
     consumer_setmaxnreg();
     // A job cannot start without its rows' flags, so they are loaded during the job before.
-    Jobs jobs(args.schedule, COLUMN_TILES, blockIdx.x, gridDim.x);
+    auto jobs = own_jobs();
     Job job{}, next;  // only the first `job` is empty
     RowInfo rows, next_rows;
     bool has_next;

@@ -57,20 +57,27 @@ DEVICE void prepare_codes(const Intermediate<K>& source, const PreparedTokens& p
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     fp4gemm_moe_prepare(const __grid_constant__ Arguments args) {
   constexpr int BLOCK_ROWS = THREADS / ROW_THREADS;
+  // A run shares one wait and one release, each of which takes as long as a row.
+  constexpr int RUN = OVERLAP ? 2 : 1;
   pdl_launch_dependents();
   const int rows = args.schedule.row_count();
-  pdl_wait();
+  if (!OVERLAP) pdl_wait();
   // Rows that only pad a tile hold any bytes. They are prepared too, and their results are never used.
-  ROLLED for (int row = blockIdx.x * BLOCK_ROWS + threadIdx.x / ROW_THREADS; row < rows;
-              row += gridDim.x * BLOCK_ROWS) {
-    if constexpr (OPERAND == Type::e5m2) {
-      prepare_codes(args.intermediate, args.prepared, row);
-    } else {
-      prepare_token<ROW_THREADS>(DenseTokens{(const u16*)args.intermediate.values}, args.prepared, row);
+  ROLLED for (int first = (blockIdx.x * BLOCK_ROWS + threadIdx.x / ROW_THREADS) * RUN; first < rows;
+              first += gridDim.x * BLOCK_ROWS * RUN) {
+    if (OVERLAP) args.schedule.progress.wait(first, K / 32);
+    ROLLED for (int row = first; row < first + RUN; row++) {
+      if constexpr (OPERAND == Type::e5m2) {
+        prepare_codes(args.intermediate, args.prepared, row);
+      } else {
+        prepare_token<ROW_THREADS>(DenseTokens{(const u16*)args.intermediate.values}, args.prepared, row);
+      }
+      ROW_THREADS > 32 ? __syncthreads() : __syncwarp();
     }
-    if (ROW_THREADS > 32) __syncthreads();
+    if (OVERLAP && threadIdx.x % ROW_THREADS == 0) count_with_release(args.schedule.progress.of(first), RUN);
   }
+  if (OVERLAP) pdl_wait();  // so that the call ends with its last launch
 }

@@ -1,9 +1,10 @@
 // The first MoE launch. Its first blocks sort slots by expert; each of the others prepares one token.
 //
 // A sorting block counts every expert's slots, and lays out the rows of OWN_EXPERTS from a bitmap of
-// their tokens. The bitmap keeps tokens in order, and merges a token's repeats of an expert into one row.
+// their tokens. The bitmap fixes their order, and merges a token's repeats of an expert into one row.
 // The last experts come first: shared experts are numbered last, and their long tiles should start early.
 #include "routing.cuh"
+#include "row_order.cuh"
 #include "schedule.cuh"
 #include "tokens.cuh"
 
@@ -50,15 +51,19 @@ __device__ __noinline__ float summed_weight(const Arguments& args, int token, in
   return sum;
 }
 
-// 32 tokens of one expert.
+// 32 tokens of one expert, and the tally of those before them.
 struct TokenWord {
-  u32 mask;
-  int first_row;
+  u32 mask, earlier;
+};
+
+struct ExpertRows {
+  int first;
+  u32 tally;
 };
 
 // One warp gives an expert its rows and tiles. `counts` includes repeats, so it only reserves room.
-DEVICE void lay_out_expert(const Schedule& schedule, int expert, const int* counts, TokenWord* words,
-                           int word_count) {
+DEVICE ExpertRows lay_out_expert(const Schedule& schedule, int expert, const int* counts, TokenWord* words,
+                                 int word_count) {
   const int lane = lane_id();
   int first_row = 0, first_tile = 0;
   for (int later = expert + 1 + lane; later < EXPERTS; later += 32) {
@@ -68,28 +73,31 @@ DEVICE void lay_out_expert(const Schedule& schedule, int expert, const int* coun
   first_row = __reduce_add_sync(ALL_LANES, first_row);
   first_tile = __reduce_add_sync(ALL_LANES, first_tile);
 
-  int rows = 0;
+  u32 all = 0;
   for (int first = 0; first < word_count; first += 32) {
-    const int own = first + lane < word_count ? __popc(words[first + lane].mask) : 0;
-    int through_own = own;
+    const u32 own = first + lane < word_count ? tally(words[first + lane].mask) : 0;
+    u32 through_own = own;
     UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-      const int before = __shfl_up_sync(ALL_LANES, through_own, distance);
+      const u32 before = __shfl_up_sync(ALL_LANES, through_own, distance);
       if (lane >= distance) through_own += before;
     }
-    if (first + lane < word_count) words[first + lane].first_row = first_row + rows + through_own - own;
-    rows += __shfl_sync(ALL_LANES, through_own, 31);
+    if (first + lane < word_count) words[first + lane].earlier = all + through_own - own;
+    all += __shfl_sync(ALL_LANES, through_own, 31);
   }
 
-  const int tiles = ceil_div(counts[expert], BLOCK_M);
+  const int rows = tallied(all), tiles = ceil_div(counts[expert], BLOCK_M);
+  if (OVERLAP) schedule.progress.start(first_row, rows, counts[expert]);
   for (int tile = lane; tile < tiles; tile += 32) {
     schedule.tiles[first_tile + tile] =
         ExpertTile{expert, rows, first_row}.cut(tile, tiles, counts[expert]).packed();
   }
   if (expert == 0 && lane == 0) *schedule.totals = {first_tile + tiles, first_row + round_up(counts[0], 8)};
+  return {first_row, all};
 }
 
 DEVICE void sort_slots(const Arguments& args) {
   extern __shared__ int counts[];  // [EXPERTS], then the bitmap, [OWN_EXPERTS][word_count]
+  __shared__ ExpertRows own_rows[OWN_EXPERTS];
   TokenWord* bitmap = (TokenWord*)(counts + EXPERTS);
   const int word_count = ceil_div(args.tokens, 32), first_expert = blockIdx.x * OWN_EXPERTS;
   auto is_own = [&](int expert) { return u32(expert - first_expert) < OWN_EXPERTS; };
@@ -111,7 +119,8 @@ DEVICE void sort_slots(const Arguments& args) {
   });
   has_repeats = __syncthreads_or(has_repeats);
   if (const int expert = first_expert + threadIdx.x / 32; is_own(expert) && expert < EXPERTS) {
-    lay_out_expert(args.schedule, expert, counts, words_of(expert), word_count);
+    own_rows[expert - first_expert] =
+        lay_out_expert(args.schedule, expert, counts, words_of(expert), word_count);
   }
   __syncthreads();
   for_each_slot(args, [&](u32 slot, int expert, float weight) {
@@ -119,7 +128,9 @@ DEVICE void sort_slots(const Arguments& args) {
     if (!is_own(expert)) return;
     const u32 token = slot / TOP_K;
     const TokenWord word = words_of(expert)[token / 32];
-    const int row = word.first_row + __popc(word.mask & ((1u << token % 32) - 1));
+    const ExpertRows rows = own_rows[expert - first_expert];
+    const u32 earlier = word.earlier + tally(word.mask & ((1u << token % 32) - 1));
+    const int row = rows.first + place_of(token, earlier, rows.tally);
     args.schedule.row_tokens[row] = token;
     if (PREPARES) args.down_factors[row] = 1;  // until the gate/up launch finds the row wide
     if (DOWN_ROWS) {

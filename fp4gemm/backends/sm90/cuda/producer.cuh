@@ -60,18 +60,21 @@ DEVICE void load_tokens(Ring& ring, const PreparedTokens& prepared, int first_st
   }
 }
 
-// The same from x as the caller has it.
+// The same for WIDTH tokens of x as the caller has it.
+template <int WIDTH>
 DEVICE void load_tokens(Ring& ring, const TensorMap& x, int first_step, int first_token) {
-  constexpr int BOXES = ceil_div(BLOCK_M, 256), PANEL_K = STEP / PANELS_PER_STEP;  // of a panel
+  constexpr int BOXES = ceil_div(WIDTH, 256), BOX_ROWS = WIDTH / BOXES;
+  constexpr int PANEL_K = STEP / PANELS_PER_STEP;  // of a panel
   ROLLED for (int stage = 0; stage < TILE_STAGES; stage++) {
     const int slot = ring.next_empty(), first_panel = first_step * PANELS_PER_STEP + stage * STAGE_PANELS;
     const int panels =
         STOPS_AT_K ? min(max(ceil_div(K, PANEL_K) - first_panel, 0), STAGE_PANELS) : STAGE_PANELS;
-    barrier_arrive_expecting(ring.full_barrier(slot), panels * PANEL_BYTES);
+    barrier_arrive_expecting(ring.full_barrier(slot), panels * WIDTH * 128);
     UNROLL for (int i = 0; i < STAGE_PANELS * BOXES; i++) {
       if (i / BOXES >= panels) break;
-      const int k = (first_panel + i / BOXES) * PANEL_K, token = first_token + i % BOXES * (BLOCK_M / BOXES);
-      tma_load_box(ring.tokens(slot) + i * (PANEL_BYTES / BOXES), x, k, token, ring.full_barrier(slot));
+      const int k = (first_panel + i / BOXES) * PANEL_K, token = first_token + i % BOXES * BOX_ROWS;
+      const u32 to = ring.tokens(slot) + i / BOXES * PANEL_BYTES + i % BOXES * BOX_ROWS * 128;
+      tma_load_box(to, x, k, token, ring.full_barrier(slot));
     }
   }
 }

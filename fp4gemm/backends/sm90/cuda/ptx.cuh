@@ -102,8 +102,8 @@ DEVICE void add_to_global(float* address, float a, float b) {
 
 // A counter through which blocks hand their results to one another.
 
-DEVICE void count_with_release(u32* counter) {
-  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+DEVICE void count_with_release(u32* counter, u32 count = 1) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(count) : "memory");
 }
 
 DEVICE u32 load_with_acquire(const u32* counter) {
@@ -184,6 +184,22 @@ DEVICE void barrier_wait(u32 barrier, u32 phase) {
       : "memory");
 }
 
+// A pair that also hands one block's writes to another of its cluster.
+
+DEVICE void barrier_release_to_block(u32 barrier, u32 rank) {
+  asm volatile(
+      "mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(barrier, rank))
+      : "memory");
+}
+
+DEVICE void barrier_acquire_from_cluster(u32 barrier, u32 phase) {
+  asm volatile(
+      "{ .reg .pred done; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1; "
+      "@!done bra again; }" ::"r"(barrier),
+      "r"(phase)
+      : "memory");
+}
+
 // Asynchronous copies into shared memory, by the TMA unit or by each thread, which report to a barrier.
 
 #define TMA_LOAD "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -225,6 +241,9 @@ DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"
 
 // Lets the tensor cores read what this thread stored in shared memory.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Lets TMA read what this thread has acquired from other blocks.
+DEVICE void fence_async_proxy_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 DEVICE void send_to_block(u32 to, u32 barrier, u32 rank, float4 v) {
   asm volatile(

@@ -19,8 +19,10 @@ struct Routing {
     return u64(id) < experts ? id : -1;
   }
 
-  // Among the first slots' experts, the one that the sort puts `rank`th, or -1. The whole warp calls this.
-  DEVICE int sampled_expert(int rank) const {
+  // The expert that the sort is likely to put `rank`th, or under 0. The whole warp calls this.
+  DEVICE int likely_expert(int rank) const {
+    // With this many slots nearly every expert has one. With fewer, the first slots are a sample.
+    if (slots >= 4 * max(experts, map_length)) return experts - 1 - rank;
     int sample[8], found = experts;
     UNROLL for (int i = 0; i < 8; i++) sample[i] = expert_of(min(32 * i + lane_id(), int(slots) - 1));
     ROLLED for (int before = 0; before <= rank; before++) {

@@ -1,6 +1,6 @@
 // What the MoE launches hand to one another.
 #pragma once
-#include "ptx.cuh"
+#include "progress.cuh"
 
 // Up to BLOCK_M sorted rows of one expert. `first_row` is a multiple of 8.
 struct ExpertTile {
@@ -36,6 +36,7 @@ struct Schedule {
   int* row_tokens;
   float* row_weights;
   SlotRow* slot_rows;  // only for moe_down_rows, which needs no row_weights
+  Progress progress;
 
   DEVICE int tile_count() const { return totals->tiles; }
   DEVICE int row_count() const { return totals->rows; }
@@ -48,32 +49,56 @@ struct Job {
 
 // The jobs of one of the `workers`, which a whole warp reads 32 at a time. If the last round would leave most
 // workers idle, its jobs are cut by tokens into at most MOST_CUTS.
-template <int MOST_CUTS, bool SKIPS_EMPTY = false>
+//
+// Up to LATE_PERCENT of the jobs are left to the last `late_workers`, whose SMs the next launch does not
+// need.
+template <int MOST_CUTS, bool SKIPS_EMPTY = false, int LATE_PERCENT = 0>
 struct JobWalk {
   const Schedule& schedule;
-  const u32 column_tiles;
-  u32 turn;
-  const u32 workers;
-  const u32 jobs = schedule.tile_count() * column_tiles, left_over = MOST_CUTS > 1 ? jobs % workers : 0;
-  const u32 whole = jobs - left_over, cuts = left_over ? min(workers / left_over, MOST_CUTS) : 1;
-  u32 lane = 0, lane_column_tile;
+  const u32 column_tiles, worker, workers, late_workers;
+  const u32 jobs = schedule.tile_count() * column_tiles, early = jobs - late_jobs();
+  const u32 left_over = MOST_CUTS > 1 ? early % workers : 0;
+  const u32 whole = early - left_over, cuts = left_over ? min(workers / left_over, MOST_CUTS) : 1;
+  // A worker's turns are `workers` apart, and its late ones follow the rest.
+  const u32 early_turns = whole + left_over * cuts;
+  const u32 first_late_turn = worker + ceil_div(early_turns - worker, workers) * workers;
+  const u32 end_turn = LATE_PERCENT ? first_late_turn + late_rounds() * workers : early_turns;
+  u32 turn = worker, lane = 0, lane_column_tile;
   uint2 lane_tile;
 
-  DEVICE JobWalk(const Schedule& schedule, u32 column_tiles, u32 worker, u32 workers)
-      : schedule(schedule), column_tiles(column_tiles), turn(worker), workers(workers) {}
+  DEVICE JobWalk(const Schedule& schedule, u32 column_tiles, u32 worker, u32 workers, u32 late_workers = 0)
+      : schedule(schedule),
+        column_tiles(column_tiles),
+        worker(worker),
+        workers(workers),
+        late_workers(late_workers) {}
+
+  // Whole rounds of the late workers, or fewer where that leaves whole rounds of them all.
+  DEVICE u32 late_jobs() const {
+    if (LATE_PERCENT == 0 || late_workers == 0 || jobs < workers) return 0;
+    const u32 most = jobs * LATE_PERCENT / (100 * late_workers) * late_workers, part = jobs % workers;
+    return part > most ? most : most - (most - part) % workers;
+  }
+
+  DEVICE u32 first_late_job() const { return early + workers - 1 - worker; }
+
+  DEVICE u32 late_rounds() const {
+    return worker + late_workers < workers ? 0 : ceil_div(jobs - first_late_job(), late_workers);
+  }
 
   DEVICE void read_ahead() {
     const u32 own = turn + lane_id() * workers;
-    const u32 job = min(own < whole ? own : whole + (own - whole) / cuts, jobs - 1);
+    const bool is_late = LATE_PERCENT && own >= first_late_turn, is_cut = own >= whole && !is_late;
+    const u32 late_job = first_late_job() + (own - first_late_turn) / workers * late_workers;
+    const u32 job = min(is_cut ? whole + (own - whole) / cuts : is_late ? late_job : own, jobs - 1);
     const ExpertTile tile = ExpertTile::unpacked(schedule.tiles[job / column_tiles]);
-    lane_tile =
-        (own < whole ? tile : tile.cut((own - whole) % cuts, cuts, max(tile.count, 16 * cuts))).packed();
+    lane_tile = (is_cut ? tile.cut((own - whole) % cuts, cuts, max(tile.count, 16 * cuts)) : tile).packed();
     lane_column_tile = job % column_tiles;
   }
 
   // False once there are none left. Cuts leave jobs with no tokens, and so do a token's repeats of an expert.
   DEVICE bool next(Job& job) {
-    ROLLED while (turn < whole + left_over * cuts) {
+    ROLLED while (turn < end_turn) {
       if (lane == 0) read_ahead();
       job.tile = ExpertTile::unpacked(
           {__shfl_sync(ALL_LANES, lane_tile.x, lane), __shfl_sync(ALL_LANES, lane_tile.y, lane)});

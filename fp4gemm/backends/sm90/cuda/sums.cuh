@@ -1,7 +1,10 @@
 // The fp32 sums that moe_down's blocks keep of one warp's 16 columns of y. A quad is four columns of a token.
-// Uses TURNS, and SHARED_TOKENS: how many tokens' sums fit in shared memory, or 0 if they are kept in L2.
+// Uses TURNS, JOINT_SUMS and SHARED_TOKENS: how many tokens' sums fit in shared memory, or 0 for sums in L2.
 #pragma once
 #include "down_tile.cuh"
+
+// Each block of a cluster has its own sums, unless they are joint.
+constexpr int COPIES = JOINT_SUMS ? 1 : TURNS;
 
 DEVICE int turn() { return blockIdx.x % TURNS; }
 
@@ -27,17 +30,17 @@ struct Addends {
 };
 
 struct GlobalSums {
-  float4* const quads;  // [TURNS][tokens][4]
+  float4* const quads;  // [COPIES][tokens][4]
   const int tokens;
   float* lane_sums = (float*)own_quad(0) + lane_id() / 4 * 2;
 
   DEVICE GlobalSums(float* memory, int column, int tokens)
-      : quads((float4*)(memory + i64(column) * TURNS * tokens)), tokens(tokens) {
+      : quads((float4*)(memory + i64(column) * COPIES * tokens)), tokens(tokens) {
     // Hiding how the pointer was made leaves one instruction for each token's address.
     asm("" : "+l"(lane_sums));
   }
 
-  DEVICE float4* own_quad(int quad) const { return quads + turn() * 4 * tokens + quad; }
+  DEVICE float4* own_quad(int quad) const { return quads + turn() % COPIES * 4 * tokens + quad; }
   DEVICE void clear(int quad) const { __stcg(own_quad(quad), float4{}); }
   DEVICE float4 load(int block, int quad) const { return __ldcg(quads + block * 4 * tokens + quad); }
 
@@ -55,9 +58,11 @@ struct GlobalSums {
 };
 
 struct SharedSums {
-  static constexpr int QUADS = 4 * SHARED_TOKENS, LONGEST_RUN = 4;
+  static constexpr int QUADS = 4 * SHARED_TOKENS + 2, LONGEST_RUN = 4;
 
-  float4* const quads;  // [2][SHARED_TOKENS][2], so that each half of a warp spreads over all the banks
+  // Two halves of [SHARED_TOKENS][2], so that each half of a warp spreads over all the banks as it adds. The
+  // quad that pads each half does the same for reading a token's row.
+  float4* const quads;
 
   DEVICE static int place(u32 quad) { return quad / 2 % 2 * (QUADS / 2) + quad / 4 * 2 + quad % 2; }
   DEVICE void clear(int quad) const { quads[place(quad)] = {}; }
@@ -71,7 +76,7 @@ struct SharedSums {
   DEVICE void add(int first, int end, AddendsOf addends_of, IsWanted is_wanted) const {
     float2* lane_sums = (float2*)quads + lane_id() / 16 * QUADS + lane_id() / 4 % 4;
     Addends run[LONGEST_RUN];
-    float2 before[LONGEST_RUN][2];
+    float2 before[LONGEST_RUN][2] = {};
     UNROLL for (int i = 0; i < end - first; i++) {
       run[i] = addends_of(first + i);
       UNROLL for (int j = 0; j < 2; j++) {

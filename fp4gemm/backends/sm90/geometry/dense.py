@@ -1,6 +1,7 @@
 """The blocks of `direct`, `split_k`, `one_pass` and `two_pass`."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from fp4gemm.backends.sm90.geometry.chip import (
@@ -12,15 +13,17 @@ from fp4gemm.backends.sm90.geometry.chip import (
     WARPGROUP_WARPS,
     shared_limit,
 )
-from fp4gemm.backends.sm90.geometry.pipeline import MOST_STAGES, WGMMA_WIDTHS, Pipeline
+from fp4gemm.backends.sm90.geometry.pipeline import MOST_STAGES, MOST_WGMMA_TOKENS, WGMMA_WIDTHS, Pipeline
 from fp4gemm.backends.sm90.layout import STEP
-from fp4gemm.format.layouts import ceil_div
+from fp4gemm.format.layouts import ceil_div, round_up
 from fp4gemm.format.rounding import BLOCK
 
 # split_k.cu: a warp loads two steps of a token at a time, and holds each such run in 6 registers a lane.
 _RUN_STEPS, _RUN_REGISTERS = 2, 6
 _TOKEN_METADATA_BYTES = 12  # a range of scales and a factor, before the lifts
 _LARGE_BUFFER_BYTES, _REDUCTION_BARRIER_BYTES = 65 * 1024, 2 * MBARRIER_BYTES
+# A smaller tile is bound by its decoding, however few its tokens. A larger one has no registers left.
+_NARROWED_WIDTHS = range(MOST_WGMMA_TOKENS + 8, 265, 8)
 
 
 def direct_warps(config: Mapping[str, Any]) -> int:
@@ -50,6 +53,11 @@ class DensePipeline(Pipeline):
         return self.splits * self.groups_k > 1
 
     @property
+    def narrow_m(self) -> int:
+        """The tokens of tile_walk.cuh's narrow tiles, if it has any."""
+        return self.width
+
+    @property
     def sums_in_ring(self) -> bool:
         """A large split-K buffer would crowd out the ring, so it takes the ring's place after the K loop."""
         return self.splits > 1 and _LARGE_BUFFER_BYTES < self._buffer_bytes <= self.ring_bytes
@@ -71,11 +79,42 @@ class DensePipeline(Pipeline):
         return min(self.tile_stages, MOST_STAGES) if self.is_split else MOST_STAGES
 
 
+@dataclass(frozen=True)
 class InPlacePipeline(DensePipeline):
     """`one_pass`: the same blocks, reading x where it lies."""
 
     # Its accumulators are its only ones, and it scales nothing afterwards.
     widths = (*WGMMA_WIDTHS, *range(168, 353, 8))
+
+    narrow: bool = False
+
+    def fault(self) -> str | None:
+        if self.narrow and (self.is_split or self.block_m not in _NARROWED_WIDTHS):
+            first, last = _NARROWED_WIDTHS[0], _NARROWED_WIDTHS[-1]
+            return f"narrow needs K whole, and a block_m from {first} to {last}"
+        return super().fault()
+
+    @property
+    def narrow_m(self) -> int:
+        return round_up(self.block_m * 7 // 8, FRAGMENT_TOKENS) if self.narrow else self.width
+
+    def narrow_columns(self, m: int, n: int, blocks: int) -> int:
+        """The fewest column tiles to narrow that leave the fewest waves of wide tiles, and add no wave."""
+        if not self.narrow:
+            return 0
+        columns, wide, narrow = ceil_div(n, self.block_n), ceil_div(m, self.width), ceil_div(m, self.narrow_m)
+        spare_tiles = -columns * wide % blocks
+        most = min(spare_tiles // (narrow - wide), columns) if narrow > wide else columns
+        wide_waves = ceil_div((columns - most) * wide, blocks)
+        return max(columns - wide_waves * blocks // wide, 0)
+
+    def busiest_tokens(self, m: int, n: int, blocks: int) -> int:
+        """The tokens of all the tiles of the block with the most."""
+        columns, narrow_columns = ceil_div(n, self.block_n), self.narrow_columns(m, n, blocks)
+        wide_tiles = ceil_div(m, self.width) * (columns - narrow_columns)
+        wide_waves = ceil_div(wide_tiles, blocks)
+        waves = ceil_div(wide_tiles + ceil_div(m, self.narrow_m) * narrow_columns, blocks)
+        return wide_waves * self.width + (waves - wide_waves) * self.narrow_m
 
     @property
     def comfortable_stages(self) -> int:
@@ -86,7 +125,10 @@ class InPlacePipeline(DensePipeline):
 class FusedPipeline(DensePipeline):
     """`split_k`: one tile, whose consumers first prepare their whole slice of x in shared memory."""
 
-    producer_warps = 1
+    @property
+    def producer_warps(self) -> int:
+        return 1
+
     sums_in_ring = False
 
     @property

@@ -37,7 +37,6 @@ _WGMMA_REGISTERS = 30
 class Pipeline:
     """Each kernel has a subclass. The fields after `fp8` are the options of docs/hopper.md."""
 
-    producer_warps: ClassVar[int] = 2
     # Steps that the FP8 tensor cores may sum alone. More would lose over 1e-3 on outliers.
     most_fp8_steps: ClassVar[int] = 4
 
@@ -94,6 +93,10 @@ class Pipeline:
     def groups(self) -> int:
         """Consumer warpgroups."""
         return self.groups_n * self.groups_k * self.teams
+
+    @property
+    def producer_warps(self) -> int:
+        return 2
 
     @property
     def threads(self) -> int:
@@ -210,3 +213,10 @@ class Pipeline:
     @property
     def _registers(self) -> int:
         return self.consumer_registers or self._even_registers
+
+
+def token_threads(k: int, most: int) -> int:
+    """The fewest threads that prepare a token in as few rounds as `most`, and in eight if they can."""
+    octets = round_up(k, STEP) // 8
+    rounds = ceil_div(octets, min(max(most, round_up(ceil_div(octets, 8), 32)), 1024))
+    return round_up(ceil_div(octets, rounds), 32)

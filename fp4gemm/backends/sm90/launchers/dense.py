@@ -13,12 +13,12 @@ from fp4gemm.backends.sm90.geometry.dense import (
     direct_shared_bytes,
     direct_warps,
 )
+from fp4gemm.backends.sm90.geometry.pipeline import token_threads
 from fp4gemm.backends.sm90.launchers.shared_specs import (
     Scratch,
     pipeline_spec,
     rounding_constants,
     token_constants,
-    token_threads,
 )
 from fp4gemm.backends.sm90.runtime import KernelSpec, Launch
 from fp4gemm.backends.sm90.tensor_map import panel_map
@@ -50,7 +50,7 @@ def split_k_specs(problem: LinearProblem, **config: Any) -> tuple[KernelSpec]:
 
 def _gemm_spec(name: str, problem: LinearProblem, pipeline: DensePipeline, evict: bool) -> KernelSpec:
     constants = {"N": problem.n, "BIAS": problem.bias, "EVICT": evict, "SUMS_IN_RING": pipeline.sums_in_ring}
-    return pipeline_spec(name, problem, pipeline, pipeline.splits, **constants)
+    return pipeline_spec(name, problem, pipeline, pipeline.splits, NARROW_M=pipeline.narrow_m, **constants)
 
 
 def build_hopper_direct(problem: LinearProblem, target: Target, **config: Any) -> LinearLauncher:
@@ -74,8 +74,9 @@ def _one_launch(spec: KernelSpec, problem: LinearProblem, config: dict[str, Any]
     return launch
 
 
-def _blocks(problem: LinearProblem, pipeline: DensePipeline, target: Target) -> int:
-    tiles = ceil_div(problem.m, pipeline.block_m) * ceil_div(problem.n, pipeline.block_n)
+def _blocks(problem: LinearProblem, pipeline: DensePipeline, target: Target, narrow_columns: int = 0) -> int:
+    wide, narrow = ceil_div(problem.m, pipeline.block_m), ceil_div(problem.m, pipeline.narrow_m)
+    tiles = wide * (ceil_div(problem.n, pipeline.block_n) - narrow_columns) + narrow * narrow_columns
     return (
         tiles * pipeline.splits if pipeline.is_split else min(tiles, target.compute_units * pipeline.resident)
     )
@@ -87,15 +88,17 @@ def one_pass_specs(problem: LinearProblem, **config: Any) -> tuple[KernelSpec]:
 
 def build_hopper_one_pass(problem: LinearProblem, target: Target, **config: Any) -> LinearLauncher:
     pipeline, m = InPlacePipeline.of(problem, problem.k, config), problem.m
-    kernel = Launch(*one_pass_specs(problem, **config), _blocks(problem, pipeline, target))
-    map_at = panel_map(m, problem.k, pipeline.block_m)
+    narrow_columns = pipeline.narrow_columns(m, problem.n, target.compute_units * pipeline.resident)
+    kernel = Launch(*one_pass_specs(problem, **config), _blocks(problem, pipeline, target, narrow_columns))
+    map_at, narrow_map_at = (panel_map(m, problem.k, rows) for rows in (pipeline.block_m, pipeline.narrow_m))
 
     def launch(operands: LinearOperands, out: torch.Tensor) -> None:
         x, w, bias = operands
         bias_address = 0 if bias is None else bias.data_ptr()
-        words = w.data.data_ptr(), w.scales.data_ptr(), bias_address, out.data_ptr(), m
-        # The map's alignment pads the arguments to a multiple of eight words.
-        kernel(*map_at(x.data_ptr()), *words, 0, 0, 0)
+        words = w.data.data_ptr(), w.scales.data_ptr(), bias_address, out.data_ptr(), m, narrow_columns
+        wide_map = map_at(x.data_ptr())
+        # The maps' alignment pads the arguments to a multiple of eight words.
+        kernel(*wide_map, *(narrow_map_at(x.data_ptr()) if narrow_columns else wide_map), *words, 0, 0)
 
     return launch
 

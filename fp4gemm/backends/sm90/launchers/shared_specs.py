@@ -10,7 +10,7 @@ from fp4gemm.backends.sm90.geometry.moe import GateUpPipeline
 from fp4gemm.backends.sm90.geometry.pipeline import Pipeline
 from fp4gemm.backends.sm90.layout import STEP
 from fp4gemm.backends.sm90.runtime import KernelSpec
-from fp4gemm.format.layouts import ceil_div, round_up
+from fp4gemm.format.layouts import round_up
 from fp4gemm.format.mxfp8 import MXFP8_SCALE_CARRY, MXFP8_SCALE_OFFSET
 from fp4gemm.format.rounding import BLOCK, DEFAULT_ROUNDING, SCALE_CARRY
 from fp4gemm.precision import A4W4, A8W4
@@ -74,13 +74,6 @@ def pipeline_spec(
     }
     config = config_header({**token_constants(problem, pipeline), **shape, **constants}, cluster)
     return KernelSpec(name, config, pipeline.threads, pipeline.shared_bytes)
-
-
-def token_threads(k: int, most: int) -> int:
-    """The fewest threads that prepare a token in as few rounds as `most`, and in eight if they can."""
-    octets = round_up(k, STEP) // 8
-    rounds = ceil_div(octets, min(max(most, round_up(ceil_div(octets, 8), 32)), 1024))
-    return round_up(ceil_div(octets, rounds), 32)
 
 
 class Scratch:
