@@ -193,31 +193,31 @@ sm_90:
        config: {block_m: 64, block_n: 64, splits: 1, groups_k: 2, resident: 1, steps: 1, ahead: true, fp8: true, batch: 1,
                 stages: 7, pace: 1500, evict: true, staging_threads: 512, share_sm: false}}
   moe:
-    - {m: 16, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 116.74, machine: h100,
+    - {m: 16, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 111.1, machine: h100,
        config: {block_m: 16, fp8: true, sort_threads: 512, up_block_n: 64, up_groups_k: 4, up_steps: 2, up_resident: 1,
                 up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 2, down_resident: 1, down_evict: true,
                 down_turns: 1, down_pace: 1500}}
-    - {m: 128, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 266.1, machine: h100,
+    - {m: 128, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 264.0, machine: h100,
        config: {block_m: 48, fp8: true, sort_threads: 512, up_block_n: 256, up_groups_k: 1, up_steps: 2, up_resident: 1,
                 up_evict: false, down_block_n: 64, down_teams: 3, down_steps: 2, down_resident: 1, down_evict: true,
                 down_turns: 1, down_pace: 1500}}
-    - {m: 512, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 307.5, machine: h100,
+    - {m: 512, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 288.5, machine: h100,
        config: {block_m: 32, fp8: true, sort_threads: 512, up_block_n: 128, up_groups_k: 2, up_steps: 2, up_resident: 1,
                 up_evict: true, down_block_n: 64, down_teams: 4, down_steps: 2, down_resident: 1, down_evict: true,
                 down_turns: 1, shared_sums: true, overlap: true, prepare_sms: 2, late_percent: 7, prefetch_kb: 256}}
-    - {m: 16, n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 80.27, machine: h100,
+    - {m: 16, n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 75.7, machine: h100,
        config: {block_m: 8, fp8: true, sort_threads: 512, up_block_n: 64, up_groups_k: 2, up_steps: 2, up_resident: 1,
                 up_evict: true, down_block_n: 64, down_teams: 4, down_steps: 4, down_resident: 1, down_evict: true,
                 down_turns: 1, shared_sums: true}}
-    - {m: 128, n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 93.0, machine: h100,
+    - {m: 128, n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 88.6, machine: h100,
        config: {block_m: 48, fp8: true, sort_threads: 512, up_block_n: 64, up_groups_k: 2, up_steps: 2, up_resident: 1,
                 up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 4, down_resident: 1, down_evict: true,
                 down_turns: 1, shared_sums: true, overlap: true, prepare_sms: 1, late_percent: 7}}
-    - {m: 512, n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 170.5, machine: h100,
+    - {m: 512, n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 146.8, machine: h100,
        config: {block_m: 144, fp8: true, sort_threads: 512, up_block_n: 128, up_groups_k: 1, up_steps: 2, up_resident: 1,
                 up_evict: true, down_block_n: 64, down_teams: 2, down_steps: 2, down_resident: 1, down_evict: true,
                 down_turns: 1, shared_sums: true, overlap: true, prepare_sms: 4, late_percent: 12, prefetch_kb: 32}}
-    - {m: 512, n: 2048, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 471.44, machine: h100,
+    - {m: 512, n: 2048, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 443.1, machine: h100,
        config: {block_m: 144, fp8: true, sort_threads: 512, up_block_n: 128, up_groups_k: 1, up_steps: 2, up_resident: 1,
                 up_evict: true, down_block_n: 128, down_teams: 1, down_steps: 2, down_resident: 1, down_evict: true,
                 down_turns: 2, overlap: true, prepare_sms: 4, late_percent: 0, prefetch_kb: 32, joint_sums: true}}
@@ -259,8 +259,7 @@ sm_90:
        config: {block_m: 16, fp8: true, sort_threads: 512, up_block_n: 128, up_groups_k: 2, up_steps: 2, up_resident: 1,
                 up_evict: true, down_block_n: 128, down_teams: 2, down_steps: 2, down_resident: 1, down_evict: true,
                 down_turns: 2}}
-    - {m: 512, n: 256, k: 7168, experts: 257, top_k: 9, precision: a16w4, route: two_stage,
-       source: measured, us: 362.24, machine: h100,
+    - {m: 512, n: 256, k: 7168, experts: 257, top_k: 9, precision: a16w4, route: two_stage, source: estimated,
        config: {block_m: 32, fp8: true, sort_threads: 512, up_block_n: 64, up_groups_k: 2, up_steps: 4, up_resident: 1,
                 up_evict: true, down_block_n: 64, down_teams: 4, down_steps: 2, down_resident: 1, down_evict: true,
                 down_turns: 1, overlap: true, late_percent: 7}}
@@ -274,13 +273,11 @@ sm_90:
        config: {block_m: 48, fp8: true, sort_threads: 512, up_block_n: 64, up_groups_k: 1, up_steps: 2, up_resident: 2,
                 up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 2, down_resident: 1, down_evict: true,
                 down_turns: 1}}
-    - {m: 512, n: 512, k: 7168, experts: 33, top_k: 9, precision: a16w4, route: two_stage,
-       source: measured, us: 259.42, machine: h100,
+    - {m: 512, n: 512, k: 7168, experts: 33, top_k: 9, precision: a16w4, route: two_stage, source: estimated,
        config: {block_m: 144, fp8: true, sort_threads: 512, up_block_n: 128, up_groups_k: 1, up_steps: 2, up_resident: 1,
                 up_evict: true, down_block_n: 128, down_teams: 1, down_steps: 1, down_resident: 1, down_evict: true,
                 down_turns: 2, overlap: true, prepare_sms: 4, late_percent: 12, joint_sums: true}}
-    - {m: 512, n: 2048, k: 7168, experts: 33, top_k: 9, precision: a16w4, route: two_stage,
-       source: measured, us: 697.8, machine: h100,
+    - {m: 512, n: 2048, k: 7168, experts: 33, top_k: 9, precision: a16w4, route: two_stage, source: estimated,
        config: {block_m: 144, fp8: true, sort_threads: 512, up_block_n: 128, up_groups_k: 1, up_steps: 1, up_resident: 1,
                 up_evict: true, down_block_n: 128, down_teams: 1, down_steps: 1, down_resident: 1, down_evict: true,
                 down_turns: 2, up_ahead: true, down_ahead: true, overlap: true, prepare_sms: 4, late_percent: 0,
