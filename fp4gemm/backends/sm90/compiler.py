@@ -11,7 +11,13 @@ from cuda.bindings import nvrtc
 from fp4gemm.backends.sm90.cache import cached_binary
 
 SOURCES = Path(__file__).parent / "cuda"
-_OPTIONS = [b"--gpu-architecture=sm_90a", b"--std=c++17", b"--device-as-default-execution-space"]
+_OPTIONS = [
+    b"--gpu-architecture=sm_90a",
+    b"--std=c++17",
+    b"--device-as-default-execution-space",
+    # Less to parse. NVRTC does much of its parsing for one thread at a time, so more cores do not hide it.
+    b"--minimal",
+]
 
 
 def config_header(constants: Mapping[str, int | float | torch.dtype | None], cluster: int = 1) -> str:
@@ -33,6 +39,7 @@ def config_header(constants: Mapping[str, int | float | torch.dtype | None], clu
             lines.append(f"constexpr {type(value).__name__} {name} = {str(value).lower()};")
         else:
             lines.append(f"constexpr Type {name} = Type::{types[value]};")
+            lines.append(f"#define {name}_IS_{types[value]}")
     return "\n".join(lines)
 
 

@@ -57,19 +57,29 @@ DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 #define NAMES_168 NAMES_160 ", %80, %81, %82, %83"
 #define NAMES_176 NAMES_168 ", %84, %85, %86, %87"
 
-#define WGMMA(WIDTH, TYPES, FLAGS, A_AND_B, ADD)                                                \
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, " ADD ", 0; "                                \
-               "wgmma.mma_async.sync.aligned.m64n" #WIDTH TYPES                                 \
-               " {" NAMES_##WIDTH "}, " A_AND_B ", add, " FLAGS "; }"                           \
-               : ACC_##WIDTH : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)))
+// The preprocessor chooses, so that each width's long list of operands is parsed for one type only.
+#if defined(OPERAND_IS_e5m2)
+#define WGMMA_TYPES "k32.f32.e5m2.e5m2"
+#define WGMMA_FLAGS "1, 1"
+#elif defined(OPERAND_IS_e4m3)
+#define WGMMA_TYPES "k32.f32.e5m2.e4m3"
+#define WGMMA_FLAGS "1, 1"
+#elif defined(OPERAND_IS_bf16)
+#define WGMMA_TYPES "k16.f32.bf16.bf16"
+#define WGMMA_FLAGS "1, 1, 0"
+#elif defined(OPERAND_IS_fp16)
+#define WGMMA_TYPES "k16.f32.f16.f16"
+#define WGMMA_FLAGS "1, 1, 0"
+#endif
 
 #define DEFINE_WGMMA(WIDTH, A_AND_B, ADD)                                                       \
   template <>                                                                                   \
-  DEVICE void wgmma<WIDTH>(float* acc, const u32 (&a)[4], u64 b, bool add) {                   \
-    if (OPERAND == Type::e5m2) WGMMA(WIDTH, "k32.f32.e5m2.e5m2", "1, 1", A_AND_B, ADD);         \
-    if (OPERAND == Type::e4m3) WGMMA(WIDTH, "k32.f32.e5m2.e4m3", "1, 1", A_AND_B, ADD);         \
-    if (OPERAND == Type::bf16) WGMMA(WIDTH, "k16.f32.bf16.bf16", "1, 1, 0", A_AND_B, ADD);      \
-    if (OPERAND == Type::fp16) WGMMA(WIDTH, "k16.f32.f16.f16", "1, 1, 0", A_AND_B, ADD);        \
+  DEVICE void wgmma<WIDTH>(float* acc, const u32 (&a)[4], u64 b, bool add) {                    \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, " ADD ", 0; "                              \
+                 "wgmma.mma_async.sync.aligned.m64n" #WIDTH WGMMA_TYPES                         \
+                 " {" NAMES_##WIDTH "}, " A_AND_B ", add, " WGMMA_FLAGS "; }"                   \
+                 : ACC_##WIDTH                                                                  \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)));          \
   }
 
 DEFINE_WGMMA(8, "{%4, %5, %6, %7}, %8", "%9")
