@@ -15,8 +15,7 @@ _OPTIONS = [
     b"--gpu-architecture=sm_90a",
     b"--std=c++17",
     b"--device-as-default-execution-space",
-    # Less to parse. NVRTC does much of its parsing for one thread at a time, so more cores do not hide it.
-    b"--minimal",
+    b"--minimal",  # leaves out built-in headers that no kernel uses, so there is less to parse
 ]
 
 
