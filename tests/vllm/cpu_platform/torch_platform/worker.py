@@ -8,6 +8,8 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 __all__ = ["CPUWorker"]
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
+# With AMX, vLLM packs small float layers by a C++ op that its CUDA wheel lacks.
+torch.cpu._is_amx_tile_supported = lambda: False
 
 
 def stands_in(module):
