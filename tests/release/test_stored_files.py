@@ -1,8 +1,9 @@
-"""Files that release 756e4aa wrote open whole, and give the values that they gave it."""
+"""Files that each release wrote open whole, and give the values that they gave it."""
 
 import shutil
 from dataclasses import replace
 
+import peft
 import pytest
 import torch
 import yaml
@@ -15,8 +16,20 @@ from fp4gemm.routing.table.edit import save_row
 from fp4gemm.routing.table.files import read_rows
 from tests.support import DATA
 
-RELEASE = DATA / "release"
-EXPECTED = torch.load(RELEASE / "expected.pt")
+FIRST, SECOND = DATA / "releases" / "756e4aa", DATA / "releases" / "256827b"
+EXPECTED = {release: torch.load(release / "expected.pt") for release in (FIRST, SECOND)}
+
+
+def each_file(first, second):
+    files = [*(FIRST / name for name in first), *(SECOND / name for name in second)]
+    return pytest.mark.parametrize("path", files, ids=lambda path: f"{path.parent.name}-{path.name}")
+
+
+def expected_of(path):
+    return EXPECTED[path.parent][path.stem]
+
+
+each_table = each_file(["routes.yaml", "overlay.yaml"], ["routes.yaml", "overlay.yaml"])
 
 
 def assert_as_the_release(result, expected):
@@ -30,36 +43,36 @@ def logits(model, tokens):
         return model(tokens).logits
 
 
-@pytest.mark.parametrize("name", ["routes.yaml", "overlay.yaml"])
-def test_each_row_of_a_table_routes_with_its_options(name, monkeypatch):
-    sections = yaml.safe_load((RELEASE / name).read_text())
+@each_table
+def test_each_row_of_a_table_routes_with_its_options(path, monkeypatch):
+    table = yaml.safe_load(path.read_text())
+    machines = table.pop("machines", {})
     written = [
-        row for arch, ops in sections.items() if arch != "version" for rows in ops.values() for row in rows
+        row for arch, ops in table.items() if arch != "version" for rows in ops.values() for row in rows
     ]
-    monkeypatch.setenv("FP4GEMM_ROUTES", str(RELEASE / name))
-    for row, fields in zip(read_rows(RELEASE / name), written, strict=True):
+    monkeypatch.setenv("FP4GEMM_ROUTES", str(path))
+    for row, fields in zip(read_rows(path), written, strict=True):
+        fields |= machines.get(fields.get("machine"), {})
         assert row.measurement == {key: fields[key] for key in ("us", "gpu", "versions") if key in fields}
         for problem in row_problems(row):
             choice = fp4gemm.resolve(problem, row.arch)
             assert choice.route == fields["route"] and choice.config.items() >= fields["config"].items()
 
 
-@pytest.mark.parametrize("name", ["routes.yaml", "overlay.yaml"])
-def test_a_table_takes_a_new_row_and_keeps_its_old_lines(name, tmp_path):
-    path = shutil.copy(RELEASE / name, tmp_path / name)
-    old = read_rows(path)
+@each_table
+def test_a_table_takes_a_new_row_and_keeps_its_old_lines(path, tmp_path):
+    copy = shutil.copy(path, tmp_path / path.name)
+    old = read_rows(copy)
     new = replace(old[-1], sizes=old[-1].sizes | {"m": (777, 777)})
-    save_row(path, new)
-    assert [replace(row, origin="") for row in read_rows(path)] == [
-        replace(row, origin="") for row in (*old, new)
-    ]
-    assert set((RELEASE / name).read_text().splitlines()) - set(path.read_text().splitlines()) == {
-        "version: 1"
-    }
+    save_row(copy, new)
+    rows = [replace(row, origin="") for row in read_rows(copy)]
+    rows.remove(replace(new, origin=""))
+    assert rows == [replace(row, origin="") for row in old]
+    assert set(path.read_text().splitlines()) - set(copy.read_text().splitlines()) <= {"version: 1"}
 
 
 def test_weights():
-    weights = torch.load(RELEASE / "weights.pt")
+    weights = torch.load(FIRST / "weights.pt")
     assert [(w.layout, w.prepared) for w in weights.values()] == [
         ("plain", False),
         ("aiter", False),
@@ -67,37 +80,62 @@ def test_weights():
         ("plain", True),
     ]
     for w in weights.values():
-        assert all(map(torch.equal, w.to_packed(), EXPECTED["packed"]))
+        assert all(map(torch.equal, w.to_packed(), EXPECTED[FIRST]["packed"]))
 
 
-@pytest.mark.parametrize("name", ["linear", "experts", "sequential"])
-def test_a_pickled_module_and_its_state(name):
-    module, (inputs, expected) = torch.load(RELEASE / f"{name}.pt", weights_only=False), EXPECTED[name]
+def test_rotated_weights():
+    weights = torch.load(SECOND / "weights.pt")
+    assert [(w.rotation, w.prepared) for w in weights.values()] == [(32, False), (32, True)]
+    for w in weights.values():
+        assert all(map(torch.equal, w.with_layout("plain").to_packed(), EXPECTED[SECOND]["packed"]))
+
+
+@each_file(["linear.pt", "experts.pt", "sequential.pt"], ["linear.pt"])
+def test_a_pickled_module_and_its_state(path):
+    module, (inputs, expected) = torch.load(path, weights_only=False), expected_of(path)
     assert_as_the_release(module(*inputs), expected)
-    assert "a4w4" in repr(module) or "a16w4" in repr(module)
+    assert "w4" in repr(module)
     module.load_state_dict({key: torch.zeros_like(value) for key, value in module.state_dict().items()})
     assert not module(*inputs).any()
-    module.load_state_dict(torch.load(RELEASE / f"{name}-state.pt"))
+    module.load_state_dict(torch.load(path.with_stem(f"{path.stem}-state")))
     assert_as_the_release(module.to("cpu")(*inputs), expected)
 
 
-@pytest.mark.parametrize("name", ["linear", "experts"])
-def test_an_exported_program(name):
-    program, (inputs, expected) = torch.export.load(RELEASE / f"{name}.pt2"), EXPECTED[name]
+@each_file(["linear.pt2", "experts.pt2"], ["linear.pt2"])
+def test_an_exported_program(path):
+    program, (inputs, expected) = torch.export.load(path), expected_of(path)
     assert "torch.ops.fp4gemm." in program.graph_module.code
     assert_as_the_release(program.module()(*inputs), expected)
 
 
-@pytest.mark.parametrize(
-    "name", ["compressed-tensors", "compressed-tensors-a4w4", "quark", "gpt-oss", "model", "loaded-model"]
+@each_file(
+    ["compressed-tensors", "compressed-tensors-a4w4", "quark", "gpt-oss", "model.pt", "loaded-model.pt"],
+    ["rotated", "llama", "gpt-oss", "rotated-model.pt", "prepared-model.pt", "quantized-on-load-model.pt"],
 )
-def test_a_checkpoint_or_a_pickled_model_runs_and_saves_again(name, tmp_path):
-    is_folder, (tokens, expected) = (RELEASE / name).is_dir(), EXPECTED[name]
-    model = (
-        fp4gemm.nn.load(RELEASE / name)
-        if is_folder
-        else torch.load(RELEASE / f"{name}.pt", weights_only=False)
-    )
+def test_a_checkpoint_or_a_pickled_model_runs_and_saves_again(path, tmp_path):
+    tokens, expected = expected_of(path)
+    model = fp4gemm.nn.load(path) if path.is_dir() else torch.load(path, weights_only=False)
     assert_as_the_release(logits(model, tokens), expected)
     fp4gemm.nn.save(model, tmp_path)
     assert_as_the_release(logits(fp4gemm.nn.load(tmp_path), tokens), expected)
+
+
+def test_a_rotated_models_state():
+    model, (tokens, expected) = fp4gemm.nn.load(SECOND / "rotated"), EXPECTED[SECOND]["rotated"]
+    model.load_state_dict({key: torch.zeros_like(value) for key, value in model.state_dict().items()})
+    assert not logits(model, tokens).any()
+    model.load_state_dict(torch.load(SECOND / "rotated-state.pt"))
+    assert_as_the_release(logits(model, tokens), expected)
+
+
+def test_a_lora_adapter():
+    base, (tokens, expected) = fp4gemm.nn.load(SECOND / "llama"), EXPECTED[SECOND]["adapter"]
+    assert not torch.allclose(logits(base, tokens), expected, atol=0.1)
+    model = peft.PeftModel.from_pretrained(fp4gemm.nn.prepare_for_peft(base), SECOND / "adapter")
+    assert_as_the_release(logits(model, tokens), expected)
+
+
+def test_a_pickled_model_with_its_adapter():
+    model = torch.load(SECOND / "lora-model.pt", weights_only=False)
+    tokens, expected = EXPECTED[SECOND]["adapter"]
+    assert_as_the_release(logits(model, tokens), expected)

@@ -1,7 +1,5 @@
-"""Writes this folder's files. It runs only on release 756e4aa: see ../README.md."""
+"""Writes this folder's files. It runs only on release 756e4aa: see ../../README.md."""
 
-import json
-import runpy
 import shutil
 from pathlib import Path
 
@@ -15,7 +13,6 @@ import fp4gemm
 import fp4gemm.nn
 from fp4gemm.routing.table import Row
 
-INTERFACE = runpy.run_path(str(Path(__file__).resolve().parents[2] / "release" / "interface.py"))
 LAYOUTS = {"gfx950": "aiter", "sm_90": "hopper"}
 ROUNDING = fp4gemm.Rounding(scale="rceil", ties="away")
 ACTIVATION = fp4gemm.SwiGLU(alpha=1.702, limit=7.0, up_offset=1.0)
@@ -124,20 +121,8 @@ def write_models():
     return results | {"loaded-model": results["quark"]}
 
 
-def write_interface():
-    interface = {"names": INTERFACE["public_names"](), "commands": INTERFACE["commands"]()}
-    sections = (
-        f'"{section}": {{\n'
-        + ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in entries.items())
-        + "\n}"
-        for section, entries in interface.items()
-    )
-    Path("interface.json").write_text("{" + ",\n".join(sections) + "}\n")
-
-
 if __name__ == "__main__":
     torch.manual_seed(0)
     write_tables()
-    write_interface()
     with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
         torch.save(write_weights() | write_modules() | write_models(), "expected.pt")
