@@ -46,7 +46,7 @@ gpu-report: .venv/dev-installed
 refit: .venv/dev-installed .cache/aiter/fetched llvm
 	test -d .cache/aiter-source || git clone --bare https://github.com/ROCm/aiter .cache/aiter-source
 	test -d .cache/flydsl || $(PIP) --no-deps --target .cache/flydsl flydsl==0.3.1
-	PYTHONPATH=.cache/flydsl $(RUN) fp4gemm.estimation.refit --aiter .cache/aiter-source \
+	PYTHONPATH=.cache/flydsl $(RUN) scripts.clock.refit --aiter .cache/aiter-source \
 	  --plot docs/estimates.png --write
 
 llvm:

@@ -5,7 +5,7 @@ The server has no fp4gemm. `fp4gemm submission build gemm|moe -o FILE` writes th
 
 import torch
 
-from fp4gemm.leaderboard.entries import BoardInput, gemm_entry, moe_entry
+from fp4gemm.tools.leaderboard.entries import BoardInput, gemm_entry, moe_entry
 
 
 def custom_kernel(data: BoardInput) -> torch.Tensor:

@@ -23,9 +23,8 @@ LAYERS = [
     {"backends"},
     {"routing"},
     {"ops"},
-    {"nn", "testing"},
-    {"estimation"},
-    {"integrations", "bench", "tune", "leaderboard"},
+    {"nn"},
+    {"integrations", "tools"},
     {"cli"},
     {"__main__", "__init__"},
 ]
@@ -59,7 +58,8 @@ def test_imports_go_one_way():
     for importer, imported in all_imports():
         # The public names, such as fp4gemm.linear, lie just above ops.
         part = imported[0] if imported and imported[0] in LAYER_OF else "ops"
-        if part != importer[0] and LAYER_OF[part] >= LAYER_OF[importer[0]]:
+        offered_lazily = importer == ("nn", "__init__") and part == "integrations"
+        if part != importer[0] and not offered_lazily and LAYER_OF[part] >= LAYER_OF[importer[0]]:
             wrong.append((importer, imported))
     assert not wrong
 
@@ -76,7 +76,7 @@ def test_an_architecture_imports_no_other():
         for by, to in all_imports()
         if by[0] == "backends" and to[:1] == ["backends"] and by[1] != to[1] and {by[1], to[1]} <= folders
     }
-    assert crossings == {("portable", "gfx950")}
+    assert not crossings
 
 
 def problem_for(arch, route):

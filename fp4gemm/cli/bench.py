@@ -6,10 +6,6 @@ from typing import Annotated, Any
 
 import typer
 
-from fp4gemm.bench import report
-from fp4gemm.bench.comparison import FLOOR, OURS, Comparison
-from fp4gemm.bench.peers import peers_here
-from fp4gemm.bench.plots import check_plot_file, save_plot
 from fp4gemm.cli.common import (
     Jobs,
     Load,
@@ -23,12 +19,16 @@ from fp4gemm.cli.common import (
     timed_layout,
     with_each_m,
 )
-from fp4gemm.estimation.calls import ARCH
 from fp4gemm.problem import Problem
-from fp4gemm.testing.machine import describe_machine, gpu_target, installed_version
-from fp4gemm.testing.shapes import SUITES, named_problems
-from fp4gemm.testing.timing import REPEATS
-from fp4gemm.testing.workers import DEFAULT_JOBS
+from fp4gemm.tools.bench import report
+from fp4gemm.tools.bench.comparison import FLOOR, OURS, Comparison
+from fp4gemm.tools.bench.peers import peers_here
+from fp4gemm.tools.bench.plots import check_plot_file, save_plot
+from fp4gemm.tools.estimate.calls import ARCH
+from fp4gemm.tools.harness.machine import describe_machine, gpu_target, installed_version
+from fp4gemm.tools.harness.shapes import SUITES, named_problems
+from fp4gemm.tools.harness.timing import REPEATS
+from fp4gemm.tools.harness.workers import DEFAULT_JOBS
 
 
 def bench(

@@ -21,7 +21,7 @@ from fp4gemm.format.rounding import Rounding
 from fp4gemm.format.tensor import prepared_layout
 from fp4gemm.problem import Problem
 from fp4gemm.routing.table.format import sizes_of
-from fp4gemm.testing.shapes import checked_problem
+from fp4gemm.tools.harness.shapes import checked_problem
 
 
 class Precision(StrEnum):

@@ -59,10 +59,10 @@ def convert(
 
     import fp4gemm.nn
     from fp4gemm.integrations.transformers.checking import check_saved
+    from fp4gemm.integrations.transformers.checkpoints.folders import copy_small_files, locate, replacing
+    from fp4gemm.integrations.transformers.checkpoints.saving import write_checkpoint
     from fp4gemm.integrations.transformers.loading import load_unquantized
     from fp4gemm.nn.calibration.text import WINDOW, read_text, windows_of
-    from fp4gemm.nn.checkpoints.folders import copy_small_files, locate, replacing
-    from fp4gemm.nn.checkpoints.saving import write_checkpoint
     from fp4gemm.nn.selection import head_names
 
     text = None if calibrate is None else read_text(calibrate.expanduser())
@@ -129,8 +129,8 @@ def _checked_rotation(rotation: int | None, calibrating: bool, format: Format | 
 def _tokenizer_of(source: Path) -> Any:
     from transformers import AutoTokenizer
 
-    from fp4gemm.nn.checkpoints.configs import read_config
-    from fp4gemm.nn.checkpoints.folders import copy_small_files
+    from fp4gemm.integrations.transformers.checkpoints.configs import read_config
+    from fp4gemm.integrations.transformers.checkpoints.folders import copy_small_files
 
     if not any(source.glob("tokenizer*")):
         raise ValueError(f"--calibrate needs a tokenizer, and {source} has none")

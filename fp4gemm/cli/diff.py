@@ -9,10 +9,8 @@ import typer
 
 import fp4gemm
 from fp4gemm.backends.registry import named_target
-from fp4gemm.bench.report import plain_table
 from fp4gemm.cli.common import AsJson, counted, progress_bars, show
 from fp4gemm.cli.simulation import compiled_call
-from fp4gemm.estimation.calls import ARCH, why_no_estimate
 from fp4gemm.problem import Problem
 from fp4gemm.routing.router import decide
 from fp4gemm.routing.table.checks import problem_at, row_problems
@@ -21,6 +19,8 @@ from fp4gemm.routing.table.files import read_rows, shipped_rows
 from fp4gemm.routing.table.format import describe_choice, label
 from fp4gemm.routing.table.ranges import describe_sizes
 from fp4gemm.routing.table.row import Row
+from fp4gemm.tools.bench.report import plain_table
+from fp4gemm.tools.estimate.calls import ARCH, why_no_estimate
 
 _SIDES = {"old": "-", "new": "+"}
 

@@ -16,7 +16,6 @@ import fp4gemm
 from fp4gemm.backends.gfx950.aiter.bridge import why_aiter_is_missing
 from fp4gemm.backends.gfx950.aiter.limits import HIP_COMPILER
 from fp4gemm.cli.common import show
-from fp4gemm.estimation.simulator import NO_TRITON, aiter_kernel_folder, why_no_aiter_kernels
 from fp4gemm.format.tensor import prepared_layout
 from fp4gemm.integrations import vllm as vllm_plugin
 from fp4gemm.ops.planning import decide_here
@@ -25,8 +24,9 @@ from fp4gemm.routing.router import routes_for
 from fp4gemm.routing.table.files import SHIPPED_TABLE, overlay_path, read_rows
 from fp4gemm.routing.table.format import label
 from fp4gemm.target import Target, target_of
-from fp4gemm.testing.cases import Case
-from fp4gemm.testing.machine import default_device, installed_version, triton_version
+from fp4gemm.tools.estimate.simulator import NO_TRITON, aiter_kernel_folder, why_no_aiter_kernels
+from fp4gemm.tools.harness.cases import Case
+from fp4gemm.tools.harness.machine import default_device, installed_version, triton_version
 
 # Each optional package, and what it is for.
 _EXTRAS = {

@@ -31,7 +31,7 @@ from fp4gemm.routing.table.files import active_rows, overlay_path
 from fp4gemm.routing.table.format import check_architecture, describe_choice, label
 from fp4gemm.routing.table.ranges import describe_sizes
 from fp4gemm.target import target_of
-from fp4gemm.testing.machine import default_device
+from fp4gemm.tools.harness.machine import default_device
 
 _MOST_NEARBY_ROWS = 8
 

@@ -9,15 +9,15 @@ import fp4gemm
 from fp4gemm.cli.common import check_writable, counted, show
 from fp4gemm.cli.diff import diff
 from fp4gemm.cli.explain import explain
-from fp4gemm.estimation.simulator import simulator
 from fp4gemm.files import write_atomically
 from fp4gemm.routing.table.checks import row_notes
 from fp4gemm.routing.table.files import read_rows, table_paths
 from fp4gemm.routing.table.format import MOST_FAULTS, TableError, label
 from fp4gemm.routing.table.row import Row
-from fp4gemm.testing.cases import WrongResultError
-from fp4gemm.testing.cut_down import check_trial, cut_trials, row_choices
-from fp4gemm.tune.aiter_rows import HEADING, overlay_text, read_tuned_gemms
+from fp4gemm.tools.estimate.simulator import simulator
+from fp4gemm.tools.harness.cases import WrongResultError
+from fp4gemm.tools.harness.cut_down import check_trial, cut_trials, row_choices
+from fp4gemm.tools.tune.aiter_rows import HEADING, overlay_text, read_tuned_gemms
 
 routes_app = typer.Typer(no_args_is_help=True, help="Explain, check, compare and import route tables.")
 routes_app.command()(explain)

@@ -11,16 +11,16 @@ import typer
 
 import fp4gemm
 from fp4gemm.cli.common import DType, Experts, Precision, SizeK, SizeM, SizeN, Ties, TopK, show, typed_problem
-from fp4gemm.estimation.calls import estimate_of
-from fp4gemm.estimation.simulator import simulator
 from fp4gemm.format.tensor import prepared_layout
 from fp4gemm.ops.planning import decide_here
 from fp4gemm.problem import Problem
 from fp4gemm.routing.table.format import describe_choice, label
 from fp4gemm.target import target_of
-from fp4gemm.testing.cases import Case, WrongResultError, bytes_needed
-from fp4gemm.testing.machine import default_device
-from fp4gemm.testing.timing import time_cold
+from fp4gemm.tools.estimate.calls import estimate_of
+from fp4gemm.tools.estimate.simulator import simulator
+from fp4gemm.tools.harness.cases import Case, WrongResultError, bytes_needed
+from fp4gemm.tools.harness.machine import default_device
+from fp4gemm.tools.harness.timing import time_cold
 
 
 def run(

@@ -4,9 +4,9 @@ from typing import Any
 
 import fp4gemm
 from fp4gemm.backends.route import Choice
-from fp4gemm.estimation.calls import dry_run, estimate_of, why_no_estimate
-from fp4gemm.estimation.simulator import why_no_aiter_kernels
 from fp4gemm.problem import Problem
+from fp4gemm.tools.estimate.calls import dry_run, estimate_of, why_no_estimate
+from fp4gemm.tools.estimate.simulator import why_no_aiter_kernels
 
 
 def compiled_call(problem: Problem, choice: Choice) -> dict[str, Any]:

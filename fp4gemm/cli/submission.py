@@ -27,8 +27,8 @@ def build(
     output: Annotated[Path, typer.Option("--output", "-o", dir_okay=False, help="The .py file to write.")],
 ) -> None:
     """Write the single file that the server takes, with a row for each shape. $FP4GEMM_ROUTES counts."""
-    from fp4gemm.leaderboard.boards import BOARDS
-    from fp4gemm.leaderboard.bundle import board_decisions, build_submission, unused_overlay_rows
+    from fp4gemm.tools.leaderboard.boards import BOARDS
+    from fp4gemm.tools.leaderboard.bundle import board_decisions, build_submission, unused_overlay_rows
 
     content = build_submission(BOARDS[board]).encode()
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -60,8 +60,8 @@ def check(
 
     A GPU runs and times the real shapes. Without one, the gfx950 simulator runs cut-down shapes.
     """
-    from fp4gemm.leaderboard.boards import BOARDS
-    from fp4gemm.leaderboard.checking import CheckOptions, check_submission
+    from fp4gemm.tools.leaderboard.boards import BOARDS
+    from fp4gemm.tools.leaderboard.checking import CheckOptions, check_submission
 
     named = BOARDS[board] if board else None
     options = CheckOptions(named, only, repeats, seed, simulate, time_limit, kernelguard, estimate)

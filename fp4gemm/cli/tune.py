@@ -9,7 +9,6 @@ import typer
 
 import fp4gemm
 from fp4gemm.backends.registry import NATIVE_BACKENDS, backends_for, named_target
-from fp4gemm.bench.report import RESULTS_VERSION, figure, geomean, plain_table, shape_of
 from fp4gemm.cli.common import (
     Jobs,
     Load,
@@ -23,20 +22,21 @@ from fp4gemm.cli.common import (
     timed_layout,
     with_each_m,
 )
-from fp4gemm.estimation.calls import ARCH, why_no_estimate
-from fp4gemm.estimation.simulator import require_tools, simulator
 from fp4gemm.format.rounding import Rounding
 from fp4gemm.problem import MoeProblem, Problem, chunk_tokens
 from fp4gemm.routing.table.files import overlay_path, table_paths
 from fp4gemm.routing.table.format import check_architecture, describe_choice, label, unknown_name
 from fp4gemm.target import Target
-from fp4gemm.testing.machine import describe_machine, gpu_target
-from fp4gemm.testing.shapes import SUITES, named_problems
-from fp4gemm.testing.workers import DEFAULT_JOBS
-from fp4gemm.tune.estimated import EstimatedRun, EstimatingRunner
-from fp4gemm.tune.run import TuningRun
-from fp4gemm.tune.search import tunable_routes
-from fp4gemm.tune.trials import TrialRunner
+from fp4gemm.tools.bench.report import RESULTS_VERSION, figure, geomean, plain_table, shape_of
+from fp4gemm.tools.estimate.calls import ARCH, why_no_estimate
+from fp4gemm.tools.estimate.simulator import require_tools, simulator
+from fp4gemm.tools.harness.machine import describe_machine, gpu_target
+from fp4gemm.tools.harness.shapes import SUITES, named_problems
+from fp4gemm.tools.harness.workers import DEFAULT_JOBS
+from fp4gemm.tools.tune.estimated import EstimatedRun, EstimatingRunner
+from fp4gemm.tools.tune.run import TuningRun
+from fp4gemm.tools.tune.search import tunable_routes
+from fp4gemm.tools.tune.trials import TrialRunner
 
 _CANDIDATES_SHOWN = 5
 

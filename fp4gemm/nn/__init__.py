@@ -9,7 +9,7 @@ from fp4gemm.nn.modules import MXFP4Experts, MXFP4Linear
 from fp4gemm.nn.warming import warm_up
 
 if TYPE_CHECKING:
-    from fp4gemm.nn.checkpoints.saving import save
+    from fp4gemm.integrations.transformers.checkpoints.saving import save
     from fp4gemm.nn.parallel import ColumnParallel, ExpertParallel, RowParallel, TensorParallelExperts
 
 __all__ = [
@@ -33,7 +33,7 @@ _NEED_TRANSFORMERS = {
     "Fp4GemmConfig": "integrations.transformers.quantizing",
     "load": "integrations.transformers.loading",
     "load_config": "integrations.transformers.loading",
-    "save": "nn.checkpoints.saving",
+    "save": "integrations.transformers.checkpoints.saving",
 }
 
 

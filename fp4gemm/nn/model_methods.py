@@ -1,5 +1,6 @@
 """The methods of a transformers model that must know of MXFP4 layers. They are set on that model alone."""
 
+import importlib
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -47,8 +48,7 @@ class _Method:
 
 
 def save_pretrained(model: Any, *args: Any, **options: Any) -> None:
-    from fp4gemm.nn.checkpoints import saving
-
+    saving = importlib.import_module("fp4gemm.integrations.transformers.checkpoints.saving")
     saving.save_pretrained(model, *args, **options)
 
 

@@ -8,8 +8,8 @@ from fp4gemm import LinearProblem
 from fp4gemm.backends.gfx950.aiter.asm_gemm import ASM_COSTS
 from fp4gemm.backends.gfx950.aiter.bridge import asm_kernel_name
 from fp4gemm.backends.registry import named_target
-from fp4gemm.estimation import tile_rule
 from fp4gemm.routing.router import decide
+from scripts import asm_tile_rule as tile_rule
 
 
 @pytest.fixture(scope="module")

@@ -5,8 +5,8 @@ import pytest
 
 import fp4gemm
 from fp4gemm.backends.registry import named_target
-from fp4gemm.bench.comparison import Comparison
-from fp4gemm.tune.trials import TrialRunner
+from fp4gemm.tools.bench.comparison import Comparison
+from fp4gemm.tools.tune.trials import TrialRunner
 from tests.bench import fake_gpu
 
 
@@ -29,7 +29,7 @@ def use_kernels(monkeypatch, tmp_path):
             tune, "TrialRunner", functools.partial(TrialRunner, timer=fake_gpu.timer, **on_cpu)
         )
         monkeypatch.setattr(tune, "tunable_routes", tuner_routes)
-        monkeypatch.setattr("fp4gemm.tune.search.tunable_routes", tuner_routes)
+        monkeypatch.setattr("fp4gemm.tools.tune.search.tunable_routes", tuner_routes)
 
     def tuner_routes(op, arch, layout):
         return [fp4gemm.backends.registry.PLAIN_TORCH.find(op, "fake")]

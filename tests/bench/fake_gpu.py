@@ -11,10 +11,10 @@ import fp4gemm
 from fp4gemm.backends import registry
 from fp4gemm.backends.plain_torch.routes import PLAIN_TORCH
 from fp4gemm.backends.route import Backend, Route
-from fp4gemm.bench import comparison, floor
-from fp4gemm.bench.peers import Peer
 from fp4gemm.reference import build_torch_linear, build_torch_moe
-from fp4gemm.testing.cases import Errors
+from fp4gemm.tools.bench import comparison, floor
+from fp4gemm.tools.bench.peers import Peer
+from fp4gemm.tools.harness.cases import Errors
 
 SOUND = {"usual": 10.0, "level": 9.9, "quick": 7.0, "slow": 20.0, "quicker": 6.0, "quickest": 5.5}
 # What the tuner finds only by varying a fast kernel.

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from fp4gemm.bench import comparison, report
-from fp4gemm.testing.workers import Worker
+from fp4gemm.tools.bench import comparison, report
+from fp4gemm.tools.harness.workers import Worker
 from tests.cli.invoke import invoke
 
 

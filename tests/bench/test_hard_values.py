@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from fp4gemm import LinearProblem, MXFP4Tensor
-from fp4gemm.testing.cases import Case, WrongResultError
-from fp4gemm.testing.hard_values import HARD_VALUES, check_hard_case, with_hard_values
+from fp4gemm.tools.harness.cases import Case, WrongResultError
+from fp4gemm.tools.harness.hard_values import HARD_VALUES, check_hard_case, with_hard_values
 
 
 def flushing(run):

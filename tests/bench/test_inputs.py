@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fp4gemm import LinearProblem, MoeProblem
-from fp4gemm.testing.cases import TOLERANCES, Case, WrongResultError, draw_routing
-from fp4gemm.testing.shapes import named_problems, read_shapes
+from fp4gemm.tools.harness.cases import TOLERANCES, Case, WrongResultError, draw_routing
+from fp4gemm.tools.harness.shapes import named_problems, read_shapes
 
 GEMM_CSV = "M,N,K\n16,2112,7168\n4,2880,512\n"
 GEMMS = [LinearProblem(16, 2112, 7168), LinearProblem(4, 2880, 512)]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fp4gemm.testing import timing
+from fp4gemm.tools.harness import timing
 
 
 class QueueModel:
@@ -76,7 +76,7 @@ def test_a_call_that_waits_for_the_gpu_is_timed_with_its_host_work(monkeypatch):
 
 @pytest.mark.gpu
 def test_the_sort_and_sum_round_the_peers_gemms():
-    from fp4gemm.bench.glue import SlotSorter, weighted_sum
+    from fp4gemm.tools.bench.glue import SlotSorter, weighted_sum
 
     weights, ids = torch.rand(300, 17, device="cuda").topk(9)
     order, tile_experts, total = SlotSorter(2700, 18, 48, ids.device)(ids.int())

@@ -6,8 +6,8 @@ import pytest
 import fp4gemm
 from fp4gemm import Choice, LinearProblem, MoeProblem
 from fp4gemm.routing.table.files import read_rows
-from fp4gemm.tune import run as tuning_run
-from fp4gemm.tune import search as tuner
+from fp4gemm.tools.tune import run as tuning_run
+from fp4gemm.tools.tune import search as tuner
 from tests.cli.invoke import invoke
 
 TABLE = Path("routes.yaml")

@@ -11,16 +11,16 @@ import torch
 import fp4gemm
 from fp4gemm import Choice, LinearProblem
 from fp4gemm.backends.registry import named_target
-from fp4gemm.bench import comparison
-from fp4gemm.bench.comparison import Comparison
-from fp4gemm.estimation.simulator import simulator
-from fp4gemm.leaderboard import checking
-from fp4gemm.leaderboard.boards import BOARDS, GEMM_BOARD, cut_down
-from fp4gemm.leaderboard.inputs import blank_input, draw_trial
 from fp4gemm.routing.table.files import read_rows
-from fp4gemm.testing.cases import WrongResultError
-from fp4gemm.testing.workers import CallFailedError, Worker
-from fp4gemm.tune import estimated
+from fp4gemm.tools.bench import comparison
+from fp4gemm.tools.bench.comparison import Comparison
+from fp4gemm.tools.estimate.simulator import simulator
+from fp4gemm.tools.harness.cases import WrongResultError
+from fp4gemm.tools.harness.workers import CallFailedError, Worker
+from fp4gemm.tools.leaderboard import checking
+from fp4gemm.tools.leaderboard.boards import BOARDS, GEMM_BOARD, cut_down
+from fp4gemm.tools.leaderboard.inputs import blank_input, draw_trial
+from fp4gemm.tools.tune import estimated
 from tests.cli.invoke import invoke
 
 pytestmark = pytest.mark.sim

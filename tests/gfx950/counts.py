@@ -7,8 +7,8 @@ from unittest import mock
 import torch
 
 import fp4gemm
+from benchmarks.gfx950_estimates import CONTEST_SHAPES
 from fp4gemm.backends.gfx950.kernels.specs import Tiling
-from tests.gfx950.estimates import CONTEST_SHAPES
 
 FUSED_SHAPES = CONTEST_SHAPES[:5]
 

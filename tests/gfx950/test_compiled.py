@@ -8,10 +8,10 @@ import torch
 
 import fp4gemm
 from fp4gemm import Choice, LinearProblem, MoeProblem, Rounding, SwiGLU
-from fp4gemm.leaderboard.standalone import without_amd
 from fp4gemm.routing.table.checks import describe_sizes, route_of, row_problems
 from fp4gemm.routing.table.files import shipped_rows
 from fp4gemm.sim import LDS_LIMIT
+from fp4gemm.tools.leaderboard.standalone import without_amd
 from tests.gfx950.calls import compiled_launches, launch_on_blanks, only_compiling, random_weight
 
 SCALED_MFMA, TO_FP4, FROM_FP4 = (

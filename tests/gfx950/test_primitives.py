@@ -7,10 +7,11 @@ import triton.language as tl
 
 import fp4gemm
 from fp4gemm import Choice, MoeProblem, MXFP4Tensor, Rounding
+from fp4gemm.backends.common.moe_sort import find_tile, most_tiles
+from fp4gemm.backends.common.quantizer_spec import QuantizerSpec
 from fp4gemm.backends.gfx950.kernels.dense import tile_of_program
-from fp4gemm.backends.gfx950.kernels.moe_sort import find_tile, most_tiles, sort_and_quantize
+from fp4gemm.backends.gfx950.kernels.moe_sort_quantize import sort_and_quantize
 from fp4gemm.backends.gfx950.kernels.quantizer import quantize_with_triton
-from fp4gemm.backends.gfx950.kernels.specs import QuantizerSpec
 from fp4gemm.format.mxfp8 import encode_mxfp8
 from fp4gemm.format.rotation import rotate_blocks
 from fp4gemm.format.rounding import SCALE_CARRY, TIE_RULES, encode_blocks

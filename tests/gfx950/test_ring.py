@@ -9,7 +9,7 @@ import torch
 import fp4gemm
 from fp4gemm import Choice, LinearProblem
 from fp4gemm.backends.gfx950.routes import GFX950
-from fp4gemm.leaderboard.boards import MOE_BOARD
+from fp4gemm.tools.leaderboard.boards import MOE_BOARD
 from tests.gfx950.calls import check_in_simulator, launch_on_blanks, only_compiling
 
 READ_WEIGHTS_ONCE = [

@@ -7,7 +7,7 @@ import triton.language as tl
 
 import fp4gemm
 from fp4gemm import Choice, MoeProblem
-from fp4gemm.backends.gfx950.kernels.moe_activation import ActivationSpec, apply_gate
+from fp4gemm.backends.common.moe_activation import ActivationSpec, apply_gate
 from tests.gfx950.calls import launch_on_blanks, only_compiling
 
 pytestmark = [pytest.mark.sim, pytest.mark.newest_triton]

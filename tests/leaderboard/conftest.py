@@ -1,7 +1,7 @@
 import pytest
 
-from fp4gemm.leaderboard.boards import BOARDS
-from fp4gemm.leaderboard.bundle import build_submission
+from fp4gemm.tools.leaderboard.boards import BOARDS
+from fp4gemm.tools.leaderboard.bundle import build_submission
 
 
 @pytest.fixture(scope="session")

@@ -14,12 +14,12 @@ from typer.testing import CliRunner
 
 import fp4gemm
 from fp4gemm.cli import app
-from fp4gemm.leaderboard.boards import BOARDS, cut_down
-from fp4gemm.leaderboard.inputs import draw_trial
-from fp4gemm.leaderboard.joiner import names_defined
-from fp4gemm.leaderboard.rules import BANNED_WORD
-from fp4gemm.leaderboard.trials import import_submission
 from fp4gemm.routing.table.format import flow_text, sizes_of
+from fp4gemm.tools.leaderboard.boards import BOARDS, cut_down
+from fp4gemm.tools.leaderboard.inputs import draw_trial
+from fp4gemm.tools.leaderboard.joiner import names_defined
+from fp4gemm.tools.leaderboard.rules import BANNED_WORD
+from fp4gemm.tools.leaderboard.trials import import_submission
 from tests.leaderboard.golden_tuples import GOLDEN_FILES, golden_trial
 
 PACKAGE = Path(fp4gemm.__file__).parent

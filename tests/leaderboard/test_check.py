@@ -9,9 +9,9 @@ from typer.testing import CliRunner
 
 import fp4gemm
 from fp4gemm.cli import app
-from fp4gemm.leaderboard.boards import BOARDS, shape_label
-from fp4gemm.leaderboard.harness import board_cases
-from fp4gemm.leaderboard.trials import SubmissionFailed, tolerance_used
+from fp4gemm.tools.leaderboard.boards import BOARDS, shape_label
+from fp4gemm.tools.leaderboard.harness import board_cases
+from fp4gemm.tools.leaderboard.trials import SubmissionFailed, tolerance_used
 
 HEADER = "#!POPCORN leaderboard amd-mxfp4-mm\n"
 REMEMBERING = """

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp4gemm.leaderboard.folding import fold_preprocessor, fold_python
+from fp4gemm.tools.leaderboard.folding import fold_preprocessor, fold_python
 
 FACTS = {".bits": 4, ".rotation": None}
 KNOWN = [

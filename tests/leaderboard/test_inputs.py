@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fp4gemm.leaderboard.boards import GEMM_BOARD, MOE_BOARD, cut_down
-from fp4gemm.leaderboard.inputs import draw_trial
+from fp4gemm.tools.leaderboard.boards import GEMM_BOARD, MOE_BOARD, cut_down
+from fp4gemm.tools.leaderboard.inputs import draw_trial
 from submission import custom_kernel
 from tests.leaderboard.golden_tuples import GOLDEN_FILES, golden_trial
 

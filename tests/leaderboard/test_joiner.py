@@ -2,7 +2,7 @@ import textwrap
 
 import pytest
 
-from fp4gemm.leaderboard.joiner import JoinError, join_modules, names_defined
+from fp4gemm.tools.leaderboard.joiner import JoinError, join_modules, names_defined
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
 
-from fp4gemm.leaderboard.boards import GEMM_BOARD, MOE_BOARD
-from fp4gemm.leaderboard.rules import MOST_BYTES, RulesBroken, check_rules, read_submission
+from fp4gemm.tools.leaderboard.boards import GEMM_BOARD, MOE_BOARD
+from fp4gemm.tools.leaderboard.rules import MOST_BYTES, RulesBroken, check_rules, read_submission
 
 HEADER = "#!POPCORN leaderboard amd-mxfp4-mm\n#!POPCORN gpu MI355X\n"
 BODY = "def custom_kernel(data):\n    return data[0] @ data[1].T\n"

@@ -10,8 +10,8 @@ from filelock import SoftFileLock
 from safetensors.torch import load_file
 
 import fp4gemm
+from fp4gemm.integrations.transformers.checkpoints import folders
 from fp4gemm.nn import convert, load, save
-from fp4gemm.nn.checkpoints import folders
 from fp4gemm.nn.collectives import Collective
 from fp4gemm.nn.float_layers import weights_of
 from tests.nn.folders import assert_same, contents, edit_config, edit_tensors, settings

@@ -190,8 +190,16 @@ def test_the_files_beside_the_weights_come_too(tmp_path):
 @pytest.mark.parametrize(
     "target, broken, message",
     [
-        ("fp4gemm.nn.checkpoints.writing._own", lambda tensor: tensor[1:].clone(), "does not load"),
-        ("fp4gemm.nn.checkpoints.writing._own", lambda tensor: tensor // 2, "does not load as it was saved"),
+        (
+            "fp4gemm.integrations.transformers.checkpoints.writing._own",
+            lambda tensor: tensor[1:].clone(),
+            "does not load",
+        ),
+        (
+            "fp4gemm.integrations.transformers.checkpoints.writing._own",
+            lambda tensor: tensor // 2,
+            "does not load as it was saved",
+        ),
         ("fp4gemm.nn.modules.MXFP4Experts.compute", lambda *inputs: 1 / 0, "does not run"),
     ],
 )

@@ -29,11 +29,11 @@ def every_value_under_every_leader(dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("precision", "scale", "ties"), RULES)
 def test_every_16_bit_value_is_rounded_as_the_definition_says(precision, scale, ties, dtype):
+    from fp4gemm.backends.common.quantizer_spec import quantizer_spec
     from fp4gemm.backends.portable.kernels.prepare import prepare_tokens
-    from fp4gemm.backends.portable.kernels.specs import software_quantizer
 
     x, rounding = every_value_under_every_leader(dtype), Rounding(scale=scale, ties=ties)
-    quantizer = software_quantizer(LinearProblem(len(x), 1, 32, precision, dtype, rounding=rounding))
+    quantizer = quantizer_spec(LinearProblem(len(x), 1, 32, precision, dtype, rounding=rounding))
     seen = prepare_tokens(x, quantizer, wgmma=False).view(-1, 4, 4, 2).transpose(2, 3).reshape(x.shape)
     expected = PRECISIONS[precision].round_activations(x, rounding)
     torch.testing.assert_close(seen.float(), expected, rtol=0, atol=0, equal_nan=True)

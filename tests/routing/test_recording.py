@@ -5,8 +5,8 @@ import torch
 
 import fp4gemm
 from fp4gemm import LinearProblem, MoeProblem
-from fp4gemm.testing.cases import Case
-from fp4gemm.testing.shapes import read_shapes
+from fp4gemm.tools.harness.cases import Case
+from fp4gemm.tools.harness.shapes import read_shapes
 
 
 def serve(problem, route=None):

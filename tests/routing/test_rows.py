@@ -14,7 +14,7 @@ from fp4gemm.routing.table.checks import route_of
 from fp4gemm.routing.table.files import SHIPPED_TABLE, read_rows, shipped_rows
 from fp4gemm.routing.table.ranges import describe_sizes
 from fp4gemm.target import target_of
-from fp4gemm.testing.cut_down import check_trial, cut_trials, row_choices
+from fp4gemm.tools.harness.cut_down import check_trial, cut_trials, row_choices
 
 ROWS = shipped_rows()
 

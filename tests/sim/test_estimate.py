@@ -10,15 +10,15 @@ import torch
 
 import fp4gemm
 from fp4gemm import Choice, LinearProblem, MoeProblem
-from fp4gemm.estimation import refit
-from fp4gemm.estimation.calls import dry_run
-from fp4gemm.estimation.fit import Fit
-from fp4gemm.estimation.published import Timing, asm_timings, read_timings
-from fp4gemm.estimation.scores import Score
 from fp4gemm.sim.clock.chip import MI355X, Chip
 from fp4gemm.sim.clock.estimate import estimate_launch
 from fp4gemm.sim.toolchain import find_tool
-from fp4gemm.testing.cases import Case
+from fp4gemm.tools.estimate.calls import dry_run
+from fp4gemm.tools.harness.cases import Case
+from scripts.clock import refit
+from scripts.clock.fit import Fit
+from scripts.clock.published import Timing, asm_timings, read_timings
+from scripts.clock.scores import Score
 
 pytestmark = pytest.mark.sim
 

@@ -15,7 +15,7 @@ from fp4gemm.backends.sm90.geometry.dense import DensePipeline, InPlacePipeline
 from fp4gemm.backends.sm90.linear_heuristics import complete_two_pass
 from fp4gemm.backends.sm90.shortlist import MOST_LOSS, shortlisted
 from fp4gemm.routing.router import decide
-from fp4gemm.tune import fit_sm90
+from scripts.hopper_costs import fit as fit_sm90
 
 TIMINGS = fit_sm90.read_timings()
 

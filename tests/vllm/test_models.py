@@ -5,7 +5,7 @@ import torch
 
 from fp4gemm import Rounding
 from fp4gemm.format.layouts import PREPARED_LAYOUTS
-from fp4gemm.nn.checkpoints.rotations import OUR_MATRIX
+from fp4gemm.integrations.transformers.checkpoints.rotations import OUR_MATRIX
 from tests.vllm.checkpoints import PROBE_TOLERANCE, TOLERANCE, edit, gap, load, probe_error, write
 from tests.vllm.engines import ON_GPU, answer, answer_and_probe, generate, in_process, start
 

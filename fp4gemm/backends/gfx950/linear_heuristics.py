@@ -7,8 +7,8 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 
+from fp4gemm.backends.common.gfx950_options import TILE_OPTIONS
 from fp4gemm.backends.gfx950.tiles import (
-    TILE_OPTIONS,
     TRITON_SUPPORTS,
     deepest_ring,
     leanest_block_k,

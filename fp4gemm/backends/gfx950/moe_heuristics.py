@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fp4gemm.activation import GeGLU, ReLU2, SwiGLU
+from fp4gemm.backends.common.gfx950_options import MOE_OPTIONS, STAGE_OPTIONS
 from fp4gemm.backends.gfx950.kernels.specs import FUSED_SORT_TOKENS, busy_block_k
 from fp4gemm.backends.gfx950.tiles import (
-    TILE_OPTIONS,
     TRITON_SUPPORTS,
     leanest_block_k,
     row_weight,
@@ -27,7 +27,6 @@ from fp4gemm.target import Target
 _LARGEST_MOE_SIDE = 1 << 17
 _LARGEST_EXPERT_BYTES = 2**31 - 1
 _FUSED_SORT_TOP_K = 32  # every wave holds all the slots
-_STAGE_OPTIONS = ("block_n", "block_k", "num_warps", "lds_stages")
 
 
 def _two_stage_limits(problem: MoeProblem, target: Target) -> str | None:
@@ -91,7 +90,7 @@ def _complete_stage(stage: str, given: Config, problem: MoeProblem, tiles_a_unit
 
 
 def _stage_fault(stage: str, config: Config, problem: MoeProblem) -> str | None:
-    own = {**config, **{option: config[stage + option] for option in _STAGE_OPTIONS}}
+    own = {**config, **{option: config[stage + option] for option in STAGE_OPTIONS}}
     packed = precision_of(problem).quantizes and not (config["fused_sort"] and not stage)
     steps = own["block_k"], busy_block_k(problem, own["block_k"], own["lds_stages"])
     faults = (
@@ -134,15 +133,7 @@ def triton_moe_route(name: str, build: Callable[..., MoeLauncher]) -> Route:
         name=name,
         build=build,
         supports=TRITON_SUPPORTS | ANY_MOE_OPERANDS | {"activation": (SwiGLU, GeGLU, ReLU2)},
-        options={
-            **TILE_OPTIONS,
-            "block_m": (16, 32, 64, 128),
-            "busy_block_m": (16, 32, 64, 128, 256),
-            "block_n": (64, 128, 256),  # gate and up rows together
-            **{f"down_{option}": TILE_OPTIONS[option] for option in _STAGE_OPTIONS},
-            "fused_sort": (False, True),
-            "fp32_partials": (False, True),
-        },
+        options=MOE_OPTIONS,
         limits=_two_stage_limits,
         complete=_complete_two_stage,
         rejects=_two_stage_rejects,

@@ -1,4 +1,4 @@
-"""What the Triton routes share: what they support, and their tile options with those options' limits."""
+"""What the Triton routes share: what they support, and the limits of their tiles."""
 
 from collections.abc import Callable
 
@@ -15,16 +15,6 @@ TRITON_SUPPORTS = {
     "layout": ("plain", "aiter"),
     "rotation": ROTATIONS,
     **ANY_DTYPE_AND_ROUNDING,
-}
-TILE_OPTIONS = {
-    "block_m": (4, 8, 16, 32, 64, 128, 256),
-    "block_n": (32, 64, 128, 256),
-    "block_k": (128, 256, 512, 1024),
-    "num_warps": (1, 2, 4, 8),
-    "num_stages": (1, 2, 3),
-    "lds_stages": range(9),
-    "waves_per_eu": range(9),
-    "non_temporal": (False, True),
 }
 GFX950_COMPUTE_UNITS = 256
 _GFX950_LDS_BYTES = 160 * 1024

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fp4gemm.activation import GeGLU, ReLU2, SwiGLU
-from fp4gemm.backends.gfx950.routes import GFX950
+from fp4gemm.backends.common import gfx950_options
 from fp4gemm.backends.portable.builders import (
     build_blas,
     build_fused,
@@ -45,13 +45,6 @@ def _side_limits(problem: Problem, target: Target) -> str | None:
     return None
 
 
-def _with_gfx950s(op: str, name: str, own: Mapping[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
-    """A gfx950 config can be run in portable form, which leaves out the options that it does not have."""
-    native = GFX950.find(op, name)
-    assert native is not None
-    return {**native.options, **own}
-
-
 def _gemm_route(
     name: str, build: Callable[..., LinearLauncher], options: Mapping[str, Sequence[Any]]
 ) -> Route:
@@ -62,7 +55,8 @@ def _gemm_route(
         build=build,
         supports=_SUPPORTS | ANY_BIAS,
         limits=_side_limits,
-        options=_with_gfx950s("linear", name, {**LINEAR_OPTIONS, **options}),
+        # A gfx950 config runs here too, without the options that these kernels do not have.
+        options={**gfx950_options.TILE_OPTIONS, **LINEAR_OPTIONS, **options},
         complete=functools.partial(complete_linear, name),
         candidates=functools.partial(linear_candidates, name),
         variations=tile_variations,
@@ -94,7 +88,7 @@ TWO_STAGE = Route(
     build=build_two_stage,
     supports=_SUPPORTS | ANY_MOE_OPERANDS | {"activation": (SwiGLU, GeGLU, ReLU2)},
     limits=_side_limits,
-    options=_with_gfx950s("moe", "two_stage", {**TILE_OPTIONS, **DOWN_OPTIONS}),
+    options={**gfx950_options.MOE_OPTIONS, **TILE_OPTIONS, **DOWN_OPTIONS},
     complete=complete_moe,
     candidates=moe_candidates,
     variations=tile_variations,

@@ -1,6 +1,6 @@
 """Estimates how long a dense tiling takes on an H100, so that the rule can pick among tilings.
 
-It ranks tilings well, and is no prediction of a time. `python -m fp4gemm.tune.fit_sm90` fits its constants.
+It ranks tilings well, and is no prediction of a time. `scripts/hopper_costs/` fits its constants.
 """
 
 from typing import NamedTuple

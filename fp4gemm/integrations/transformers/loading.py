@@ -11,11 +11,11 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from fp4gemm.format.rounding import DEFAULT_ROUNDING
+from fp4gemm.integrations.transformers.checkpoints.configs import model_class, read_config
+from fp4gemm.integrations.transformers.checkpoints.folders import CONFIG, locate, read_json, read_tensors
+from fp4gemm.integrations.transformers.checkpoints.names import routes_into
+from fp4gemm.integrations.transformers.checkpoints.schemes import ROUNDING_KEY, read_scheme
 from fp4gemm.integrations.transformers.opening import METHOD
-from fp4gemm.nn.checkpoints.configs import model_class, read_config
-from fp4gemm.nn.checkpoints.folders import CONFIG, locate, read_json, read_tensors
-from fp4gemm.nn.checkpoints.names import routes_into
-from fp4gemm.nn.checkpoints.schemes import ROUNDING_KEY, read_scheme
 from fp4gemm.nn.packed import PackedModule
 from fp4gemm.ops.checks import check_options
 from fp4gemm.problem import ACTIVATION_DTYPES

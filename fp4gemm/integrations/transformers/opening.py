@@ -18,9 +18,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from fp4gemm.format.rounding import BLOCK
 from fp4gemm.format.tensor import MXFP4Tensor
 from fp4gemm.integrations.transformers.base import SwappingQuantizer
-from fp4gemm.nn.checkpoints.folders import read_tensors
-from fp4gemm.nn.checkpoints.reading import Reader
-from fp4gemm.nn.checkpoints.schemes import read_scheme
+from fp4gemm.integrations.transformers.checkpoints.folders import read_tensors
+from fp4gemm.integrations.transformers.checkpoints.reading import Reader
+from fp4gemm.integrations.transformers.checkpoints.schemes import read_scheme
 from fp4gemm.nn.float_layers import counterpart, put_in_place, weight_names
 from fp4gemm.nn.model_methods import give_mxfp4_methods
 

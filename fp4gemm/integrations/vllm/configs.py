@@ -26,14 +26,19 @@ from vllm.model_executor.models.utils import WeightsMapper
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from fp4gemm.format.rounding import BLOCK
+from fp4gemm.integrations.transformers.checkpoints.rotations import MATRIX_KEY
+from fp4gemm.integrations.transformers.checkpoints.schemes import (
+    OVERRIDE_ADVICE,
+    ROUNDING_KEY,
+    Json,
+    read_scheme,
+)
+from fp4gemm.integrations.transformers.checkpoints.stored_layers import CODES_KEY
 from fp4gemm.integrations.vllm import VARIABLE, read_setting
 from fp4gemm.integrations.vllm.experts import Fp4gemmExpertsMethod
 from fp4gemm.integrations.vllm.gpt_oss import INPUT_SCALE_KEY, join_gate_and_up, stack_experts
 from fp4gemm.integrations.vllm.linear import Fp4gemmLinearMethod
 from fp4gemm.integrations.vllm.method import Settings, Startup, refusal
-from fp4gemm.nn.checkpoints.rotations import MATRIX_KEY
-from fp4gemm.nn.checkpoints.schemes import OVERRIDE_ADVICE, ROUNDING_KEY, Json, read_scheme
-from fp4gemm.nn.checkpoints.stored_layers import CODES_KEY
 
 
 class Fp4gemmConfig:

@@ -23,7 +23,7 @@ class AsmCosts(NamedTuple):
     tile_224x256: float  # aiter's kernel for it is slow for its size
 
 
-ASM_COSTS = AsmCosts(x_row=1.25, tile_224x256=1.1)  # fitted by fp4gemm.estimation.tile_rule
+ASM_COSTS = AsmCosts(x_row=1.25, tile_224x256=1.1)  # fitted by scripts.asm_tile_rule
 
 
 def _hip_asm_limits(problem: LinearProblem, target: Target) -> str | None:

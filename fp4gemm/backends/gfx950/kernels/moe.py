@@ -7,8 +7,9 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from fp4gemm.backends.common.moe_activation import activation_spec
+from fp4gemm.backends.common.moe_sort import most_tiles
 from fp4gemm.backends.gfx950.kernels.dialects import in_dialect
-from fp4gemm.backends.gfx950.kernels.moe_activation import activation_spec
 from fp4gemm.backends.gfx950.kernels.moe_fused_sort import fp4gemm_moe_sort_gate_up
 from fp4gemm.backends.gfx950.kernels.moe_gemms import (
     COMBINED_AT_ONCE,
@@ -16,7 +17,7 @@ from fp4gemm.backends.gfx950.kernels.moe_gemms import (
     fp4gemm_moe_down,
     fp4gemm_moe_gate_up,
 )
-from fp4gemm.backends.gfx950.kernels.moe_sort import most_tiles, sort_and_quantize
+from fp4gemm.backends.gfx950.kernels.moe_sort_quantize import sort_and_quantize
 from fp4gemm.backends.gfx950.kernels.quantizer import empty_packed
 from fp4gemm.backends.gfx950.kernels.specs import FUSED_SORT_TOKENS, Tiling, busy_block_k
 from fp4gemm.format.layouts import ceil_div, round_up

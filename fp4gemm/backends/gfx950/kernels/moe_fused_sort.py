@@ -8,8 +8,8 @@ import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from fp4gemm.backends.common.moe_sort import experts_of
 from fp4gemm.backends.gfx950.kernels.moe_gemms import gate_up_tile, note_tile
-from fp4gemm.backends.gfx950.kernels.moe_sort import experts_of
 
 
 @gluon.jit

@@ -8,12 +8,12 @@ programs take neighbouring weights, so a busy expert's work spreads over every d
 import triton
 import triton.language as tl
 
+from fp4gemm.backends.common.moe_activation import apply_gate, squared_relu
+from fp4gemm.backends.common.moe_sort import find_tile
 from fp4gemm.backends.gfx950.kernels.convert import quantize_tile
 from fp4gemm.backends.gfx950.kernels.dialects import indices
 from fp4gemm.backends.gfx950.kernels.k_loop import add_bias, in_runs, multiply_tile, store_tile
 from fp4gemm.backends.gfx950.kernels.loads import scale_offsets
-from fp4gemm.backends.gfx950.kernels.moe_activation import apply_gate, squared_relu
-from fp4gemm.backends.gfx950.kernels.moe_sort import find_tile
 from fp4gemm.backends.gfx950.kernels.ring import parked_in_slabs, run_layout
 
 COMBINED_AT_ONCE = tl.constexpr(512)

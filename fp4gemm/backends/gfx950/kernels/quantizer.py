@@ -4,9 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
+from fp4gemm.backends.common.quantizer_spec import QuantizerSpec
 from fp4gemm.backends.gfx950.kernels.convert import quantize_tile
 from fp4gemm.backends.gfx950.kernels.loads import scale_offsets, scale_row_bytes
-from fp4gemm.backends.gfx950.kernels.specs import QuantizerSpec
 from fp4gemm.format.layouts import ceil_div, round_up
 from fp4gemm.format.rounding import BLOCK
 

@@ -6,23 +6,11 @@ They are tuples because Triton writes a kernel's constants as JSON whenever one 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from fp4gemm.backends.common.quantizer_spec import QuantizerSpec, quantizer_spec
 from fp4gemm.format.layouts import ceil_div
-from fp4gemm.format.rounding import DEFAULT_ROUNDING, SCALE_CARRY
 from fp4gemm.problem import Problem, precision_of
 
 FUSED_SORT_TOKENS = 16  # the most whose numbers fit the hex digits of an int64
-
-
-class QuantizerSpec(NamedTuple):
-    bits: int  # with 16, the values are at most rotated
-    scale_carry: int
-    ties_away: bool
-    rotates: bool
-    hardware: bool  # gfx950's conversions instead of arithmetic
-
-    @property
-    def changes_values(self) -> bool:
-        return self.bits < 16 or self.rotates
 
 
 class LoopSpec(NamedTuple):
@@ -73,10 +61,7 @@ class Tiling:
     lds_stages: int = 0
 
     def quantizer(self, problem: Problem) -> QuantizerSpec:
-        bits = precision_of(problem).activation_bits
-        rounding = problem.rounding if bits == 4 else DEFAULT_ROUNDING
-        carry, away = SCALE_CARRY[rounding.scale], rounding.ties == "away"
-        return QuantizerSpec(bits, carry, away, problem.rotation is not None, self.native)
+        return quantizer_spec(problem, hardware=self.native)
 
     def loop(
         self, problem: Problem, n: int, k: int, *, packed: bool, splits: int = 1, **rest: Any

@@ -6,9 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from fp4gemm.backends.gfx950.kernels.specs import QuantizerSpec
+from fp4gemm.backends.common.quantizer_spec import QuantizerSpec, quantizer_spec
 from fp4gemm.backends.portable.kernels.prepare import RUN, empty_tokens, prepare_run
-from fp4gemm.backends.portable.kernels.specs import software_quantizer
 from fp4gemm.format.kernels.dequantize import WINDOW_STEP, dequantize_into, dequantize_tile, tile_count
 from fp4gemm.format.layouts import LAYOUTS, ceil_div, round_up
 from fp4gemm.format.tensor import MXFP4Tensor
@@ -58,7 +57,7 @@ def _prepare_operands(
 
 
 def build_slabs(problem: LinearProblem, target: Target, slab_mb: int) -> LinearLauncher:
-    m, n, k, quantizer = problem.m, problem.n, problem.k, software_quantizer(problem)
+    m, n, k, quantizer = problem.m, problem.n, problem.k, quantizer_spec(problem)
     step = _slab_size(n, k, slab_mb)
     in_place = problem.dtype == torch.bfloat16 and problem.bias in (None, torch.bfloat16)
 

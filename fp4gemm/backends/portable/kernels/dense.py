@@ -9,10 +9,11 @@ import torch
 import triton
 import triton.language as tl
 
+from fp4gemm.backends.common.quantizer_spec import quantizer_spec
 from fp4gemm.backends.portable.kernels.combine import combine_rows
 from fp4gemm.backends.portable.kernels.k_loop import multiply_tile
 from fp4gemm.backends.portable.kernels.prepare import prepare_tokens
-from fp4gemm.backends.portable.kernels.specs import compiler_options, gemm_spec, software_quantizer
+from fp4gemm.backends.portable.kernels.specs import compiler_options, gemm_spec
 from fp4gemm.backends.portable.kernels.teams import multiply_in_teams
 from fp4gemm.format.layouts import ceil_div
 from fp4gemm.problem import LinearLauncher, LinearOperands, LinearProblem
@@ -62,7 +63,7 @@ def fp4gemm_portable_gemm(
 def build_dense(
     problem: LinearProblem, target: Target, *, prepares: bool, splits: int = 1, **tile: Any
 ) -> LinearLauncher:
-    m, n, quantizer = problem.m, problem.n, software_quantizer(problem)
+    m, n, quantizer = problem.m, problem.n, quantizer_spec(problem)
     gemm, options = gemm_spec(problem, problem.k, target, tile), compiler_options(tile)
     splits = min(splits, ceil_div(problem.k, gemm.block_k))
     kernel = fp4gemm_portable_gemm[ceil_div(m, gemm.block_m) * ceil_div(n, gemm.block_n), splits]

@@ -6,19 +6,16 @@ import torch
 import triton
 import triton.language as tl
 
-from fp4gemm.backends.gfx950.kernels.moe_activation import activation_spec, apply_gate, squared_relu
-from fp4gemm.backends.gfx950.kernels.moe_sort import (
-    SortedSlots,
-    find_tile,
-    most_tiles,
-    sort_and_quantize,
-)
+from fp4gemm.backends.common.moe_activation import activation_spec, apply_gate, squared_relu
+from fp4gemm.backends.common.moe_sort import SortedSlots, find_tile, most_tiles
+from fp4gemm.backends.common.quantizer_spec import quantizer_spec
 from fp4gemm.backends.portable.kernels.combine import combine_rows
 from fp4gemm.backends.portable.kernels.decode import to_decode_order
 from fp4gemm.backends.portable.kernels.k_loop import multiply_tile
+from fp4gemm.backends.portable.kernels.moe_sort import sort_slots
 from fp4gemm.backends.portable.kernels.prepare import empty_tokens, prepare_tokens
 from fp4gemm.backends.portable.kernels.rounding import seen_tile
-from fp4gemm.backends.portable.kernels.specs import GemmSpec, compiler_options, gemm_spec, software_quantizer
+from fp4gemm.backends.portable.kernels.specs import GemmSpec, compiler_options, gemm_spec
 from fp4gemm.backends.portable.tiles import moe_tiles
 from fp4gemm.backends.route import Config
 from fp4gemm.format.kernels.reader import stored_rows
@@ -123,7 +120,7 @@ def triton_dtype(dtype: torch.dtype) -> tl.dtype:
 
 
 def build_moe(problem: MoeProblem, target: Target, **config: Any) -> MoeLauncher:
-    (up_tile, down_tile), quantizer = moe_tiles(config), software_quantizer(problem)
+    (up_tile, down_tile), quantizer = moe_tiles(config), quantizer_spec(problem)
     up, down = (
         gemm_spec(problem, problem.k, target, up_tile),
         gemm_spec(problem, problem.n, target, down_tile),
@@ -141,7 +138,7 @@ def build_moe(problem: MoeProblem, target: Target, **config: Any) -> MoeLauncher
         return hidden
 
     def launch(operands: MoeOperands, out: torch.Tensor) -> None:
-        slots = sort_and_quantize(problem, operands, None, quantizer)
+        slots = sort_slots(problem, operands)
         hidden = hidden_of(operands, slots)
         results = project(problem, hidden, None, slots, operands.down, operands.down_bias, down, down_tile)
         combine_rows(

@@ -10,13 +10,9 @@ import triton
 import triton.language as tl
 
 from fp4gemm.activation import GELU_CUBIC, GELU_LINEAR
-from fp4gemm.backends.gfx950.kernels.moe_activation import activation_spec
-from fp4gemm.backends.gfx950.kernels.moe_sort import (
-    SortedSlots,
-    find_tile,
-    most_tiles,
-    sort_and_quantize,
-)
+from fp4gemm.backends.common.moe_activation import activation_spec
+from fp4gemm.backends.common.moe_sort import SortedSlots, find_tile, most_tiles
+from fp4gemm.backends.common.quantizer_spec import quantizer_spec
 from fp4gemm.backends.portable.heuristics import complete_moe, gradient_tile
 from fp4gemm.backends.portable.kernels.combine import combine_rows
 from fp4gemm.backends.portable.kernels.decode import decode_tile, from_decode_order
@@ -27,9 +23,10 @@ from fp4gemm.backends.portable.kernels.moe import (
     project,
     triton_dtype,
 )
+from fp4gemm.backends.portable.kernels.moe_sort import sort_slots
 from fp4gemm.backends.portable.kernels.prepare import prepare_tokens
 from fp4gemm.backends.portable.kernels.rounding import seen_tile
-from fp4gemm.backends.portable.kernels.specs import compiler_options, gemm_spec, software_quantizer
+from fp4gemm.backends.portable.kernels.specs import compiler_options, gemm_spec
 from fp4gemm.backends.portable.tiles import moe_tiles
 from fp4gemm.format.kernels.dequantize import rotate_tile
 from fp4gemm.format.kernels.reader import read_blocks, stored_rows
@@ -171,9 +168,9 @@ def moe_gradients(
 def _add_chunk(
     into: MoeGradients, grad: torch.Tensor, operands: MoeOperands, problem: MoeProblem, target: Target
 ) -> None:
-    quantizer, (up_tile, _) = software_quantizer(problem), moe_tiles(complete_moe({}, problem, target))
+    quantizer, (up_tile, _) = quantizer_spec(problem), moe_tiles(complete_moe({}, problem, target))
     up = gemm_spec(problem, problem.k, target, up_tile)
-    slots = sort_and_quantize(problem, operands, None, quantizer)
+    slots = sort_slots(problem, operands)
     tokens, bias = prepare_tokens(operands.x, quantizer, up.wgmma), operands.gate_up_bias
     projected = project(problem, tokens, slots.token_of_row, slots, operands.gate_up, bias, up, up_tile)
     by_hidden = _project_back(problem, target, grad, slots.token_of_row, slots, operands.down)

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fp4gemm.backends.gfx950.kernels.specs import QuantizerSpec
+from fp4gemm.backends.common.quantizer_spec import QuantizerSpec
 from fp4gemm.backends.portable.kernels.decode import to_decode_order
 from fp4gemm.backends.portable.kernels.rounding import seen_tile
 from fp4gemm.format.layouts import ceil_div

@@ -2,12 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from fp4gemm.backends.gfx950.kernels.specs import QuantizerSpec
 from fp4gemm.backends.portable.chips import uses_wgmma
 from fp4gemm.backends.route import Config
 from fp4gemm.format.layouts import LAYOUTS, Addressing
-from fp4gemm.format.rounding import DEFAULT_ROUNDING, SCALE_CARRY
-from fp4gemm.problem import Problem, precision_of
+from fp4gemm.problem import Problem
 from fp4gemm.target import Target
 
 
@@ -24,13 +22,6 @@ class GemmSpec(NamedTuple):
 def gemm_spec(problem: Problem, k: int, target: Target, tile: Config) -> GemmSpec:
     sizes = tile["block_m"], tile["block_n"], tile["block_k"], tile.get("warps_k", 1)
     return GemmSpec(k, *sizes, LAYOUTS[problem.layout].addressing(k), uses_wgmma(target, tile))
-
-
-def software_quantizer(problem: Problem) -> QuantizerSpec:
-    bits = precision_of(problem).activation_bits
-    rounding = problem.rounding if bits == 4 else DEFAULT_ROUNDING
-    carry, away = SCALE_CARRY[rounding.scale], rounding.ties == "away"
-    return QuantizerSpec(bits, carry, away, problem.rotation is not None, hardware=False)
 
 
 def compiler_options(tile: Config) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Triton code and options that two back ends share."""

@@ -1,0 +1,121 @@
+"""The tensors that a checkpoint holds for a model, under their names on disk."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.integrations.accelerate import load_offloaded_parameter
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+from fp4gemm.format.rounding import BLOCK
+from fp4gemm.integrations.transformers.checkpoints.names import to_disk
+from fp4gemm.integrations.transformers.checkpoints.rotations import OUR_MATRIX, hadamard_matrix
+from fp4gemm.integrations.transformers.checkpoints.stored_layers import (
+    CODES_KEY,
+    FUSED,
+    NUMBERED,
+    SEPARATE,
+    UNGATED,
+)
+from fp4gemm.nn.fused_experts import interleave
+from fp4gemm.nn.modules import MXFP4Experts, MXFP4Linear
+
+Layers = dict[str, MXFP4Linear | MXFP4Experts]
+Setting = tuple[str, int | None]  # precision and rotation
+
+
+class Stored(NamedTuple):
+    tensors: dict[str, Tensor]
+    tied: dict[str, Tensor]  # left out, as each is another tensor's twin
+    settings: dict[str, Setting]  # for each MXFP4 matrix, by its name on disk and by its name in the model
+
+
+def stored_tensors(model: Any, layers: Layers, format: str, given: Mapping[str, Tensor]) -> Stored:
+    tensors, settings = _float_tensors(model, layers, given), dict[str, Setting]()
+    naming, kinds = (
+        _expert_naming(format, model),
+        list({(each.precision, each.rotation) for each in layers.values()}),
+    )
+    for name, layer in layers.items():
+        for key, parts in _stored_parts(format, naming, name, layer):
+            if len(parts) == 2:
+                # Codes, scales and the index of their kind travel as one tensor through renaming and fusing.
+                settings[key] = layer.precision, layer.rotation
+                parts = (*parts, parts[0].new_full((len(parts[0]), 1), kinds.index(settings[key])))
+            tensors[key] = torch.cat(parts, -1)
+    kept = remove_tied_weights_from_state_dict(dict(tensors), model)
+    tensors, tied = to_disk(model, kept, {key: tensors[key] for key in tensors if key not in kept}, settings)
+    del kept
+
+    settings = {key.removesuffix(".weight"): setting for key, setting in settings.items()}
+    for key in [key for key in tensors if key.endswith(".weight") and tensors[key].dtype == torch.uint8]:
+        name, rows = key.removesuffix(".weight"), tensors.pop(key)
+        blocks = rows.shape[1] // (BLOCK // 2 + 1)
+        data, scales, kind = rows.split([blocks * BLOCK // 2, blocks, 1], 1)
+        tensors[f"{name}.{CODES_KEY[format]}"], tensors[f"{name}.weight_scale"] = _own(data), _own(scales)
+        _, rotation = settings[name] = kinds[int(kind[0])]
+        if rotation:
+            tensors[f"{name}.{OUR_MATRIX}"] = hadamard_matrix().bfloat16()
+    return Stored(tensors, tied, settings)
+
+
+def _float_tensors(model: Any, layers: Layers, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    # `state_dict()` would put a plain copy of every prepared weight on the GPU at once.
+    tensors: dict[str, Tensor] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if name not in layers:
+            module._save_to_state_dict(tensors, f"{name}." if name else "", False)
+    for key in model._keys_to_ignore_on_save or ():
+        tensors.pop(key, None)
+    return {
+        key: given[key] if key in given else load_offloaded_parameter(model, key) if each.is_meta else each
+        for key, each in tensors.items()
+    }
+
+
+def _expert_naming(format: str, model: Any) -> tuple[str, ...]:
+    if model.config.model_type == "gpt_oss" and format != "compressed-tensors":
+        return FUSED
+    patterns = [pattern for each in get_model_conversion_mapping(model) for pattern in each.source_patterns]
+    return NUMBERED if any("experts.*.w1." in pattern for pattern in patterns) else SEPARATE
+
+
+def _stored_parts(
+    format: str, naming: tuple[str, ...], name: str, layer: MXFP4Linear | MXFP4Experts
+) -> Iterator[tuple[str, tuple[Tensor, ...]]]:
+    """On the CPU: a matrix's codes and scales under its float key, or one tensor to store as it is."""
+    biases = [layer.bias] if isinstance(layer, MXFP4Linear) else [layer.gate_up_bias, layer.down_bias]
+    banks = [
+        [part.detach().cpu() for part in (*weight.to_packed(), bias) if part is not None]
+        for weight, bias in zip(layer.weights().values(), biases, strict=True)
+    ]
+    if isinstance(layer, MXFP4Linear):
+        yield from _named(name, banks[0])
+        return
+    if layer.activation.projections == 1:
+        naming = UNGATED
+    elif naming == FUSED:
+        banks[0] = [interleave(part) for part in banks[0]]
+    else:
+        banks[:1] = map(list, zip(*(part.chunk(2, 1) for part in banks[0]), strict=True))
+    for projection, (data, *others) in zip(naming, banks, strict=True):
+        if format == "gpt-oss":
+            parts = data.unflatten(2, (-1, BLOCK // 2)), *others
+            for suffix, part in zip(("blocks", "scales", "bias"), parts, strict=False):
+                yield f"{name}.{projection}_{suffix}", (part,)
+        else:
+            for expert in range(len(data)):
+                yield from _named(f"{name}.{expert}.{projection}", [part[expert] for part in (data, *others)])
+
+
+def _named(name: str, parts: list[Tensor]) -> Iterator[tuple[str, tuple[Tensor, ...]]]:
+    yield f"{name}.weight", tuple(parts[:2])
+    if parts[2:]:
+        yield f"{name}.bias", (parts[2],)
+
+
+def _own(tensor: Tensor) -> Tensor:
+    """safetensors refuses tensors that share memory."""
+    return tensor.clone(memory_format=torch.contiguous_format)

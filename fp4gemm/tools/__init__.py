@@ -1,0 +1,1 @@
+"""What is built on the library and never runs in a served model: estimates, benchmarks, tuning, entries."""

@@ -1,0 +1,1 @@
+"""Fits the simulator's timing model to published MI355X timings. See docs/estimates.md."""
