@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fp4gemm
+from benchmarks.gfx950_estimates import CONTEST_SHAPES
 from fp4gemm import Choice, LinearProblem, MoeProblem
 from tests.contract.cases import Layer, assert_accurate, exact_moe
 from tests.gfx950.calls import exact_product, launch_on_blanks, moe_operands, random_weight
@@ -19,7 +20,6 @@ from tests.gfx950.counts import (
     software_quantiser,
     token_tiles,
 )
-from tests.gfx950.estimates import CONTEST_SHAPES
 from tests.support import excess_error
 
 pytestmark = pytest.mark.sim
