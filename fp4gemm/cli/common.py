@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from enum import StrEnum
@@ -17,17 +17,19 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from fp4gemm.backends.registry import backends_for
 from fp4gemm.files import write_atomically
-from fp4gemm.format.rounding import Rounding
+from fp4gemm.format.rounding import TIE_RULES, Rounding
 from fp4gemm.format.tensor import prepared_layout
+from fp4gemm.precision import PRECISIONS
 from fp4gemm.problem import Problem
 from fp4gemm.routing.table.format import sizes_of
 from fp4gemm.tools.harness.shapes import checked_problem
 
+def _choices(name: str, values: Iterable[str]) -> Any:
+    return StrEnum(name, [*values])
 
-class Precision(StrEnum):
-    a4w4 = "a4w4"
-    a8w4 = "a8w4"
-    a16w4 = "a16w4"
+
+Precision: Any = _choices("Precision", PRECISIONS)
+Ties: Any = _choices("Ties", TIE_RULES)
 
 
 class Load(StrEnum):
@@ -38,11 +40,6 @@ class Load(StrEnum):
 class DType(StrEnum):
     bf16 = "bf16"
     fp16 = "fp16"
-
-
-class Ties(StrEnum):
-    even = "even"
-    away = "away"
 
 
 SizeM = Annotated[int, typer.Argument(metavar="M", help="Rows of x, or tokens.")]

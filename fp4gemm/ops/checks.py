@@ -1,6 +1,7 @@
 """Argument checks that `linear` and `moe` share. All run before anything is launched or written."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -10,19 +11,36 @@ from fp4gemm.format.tensor import MXFP4Tensor, check_rounding, describe
 from fp4gemm.precision import PRECISIONS
 from fp4gemm.problem import ACTIVATION_DTYPES
 
-# All that a plan knows of a tensor. Calls with equal signatures are checked and routed once.
-Signature = tuple[torch.Size, torch.dtype, torch.device]
-WeightSignature = tuple[torch.Size, str, torch.device, int | None]
 LARGEST_SIZE = 2**31 - 1024  # kernels count rows and columns in 32 bits, tile padding included
 
 
-def signature_of(name: str, tensor: torch.Tensor) -> Signature:
+class Signature(NamedTuple):
+    """All that a plan knows of a tensor. Calls with equal signatures are checked and routed once."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+
+class WeightSignature(NamedTuple):
+    shape: torch.Size
+    layout: str
+    device: torch.device
+    rotation: int | None
+
+
+# A repeated call only looks its signatures up, so it makes them as bare tuples, which is quicker.
+SignatureKey = tuple[torch.Size, torch.dtype, torch.device]
+WeightKey = tuple[torch.Size, str, torch.device, int | None]
+
+
+def signature_of(name: str, tensor: torch.Tensor) -> SignatureKey:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} is {describe(tensor)}; it must be a torch.Tensor")
     return tensor.shape, tensor.dtype, tensor.device
 
 
-def weight_signature_of(name: str, weight: MXFP4Tensor) -> WeightSignature:
+def weight_signature_of(name: str, weight: MXFP4Tensor) -> WeightKey:
     if not isinstance(weight, MXFP4Tensor):
         raise TypeError(f"{name} is {describe(weight)}; it must be an MXFP4Tensor, from fp4gemm.quantize")
     return weight.shape, weight.layout, weight.data.device, weight.rotation
@@ -43,17 +61,16 @@ def check_activation(activation: object) -> None:
 
 def check_x(x: Signature, name: str, weight: WeightSignature) -> int:
     """Checks x against the weight that it meets first, and returns its number of rows."""
-    shape, dtype, device = x
-    if dtype not in ACTIVATION_DTYPES:
-        raise TypeError(f"x has dtype {dtype}; it must be torch.bfloat16 or torch.float16")
-    check_device(name, weight[2], device)
-    k = weight[0][-1]
-    if shape[-1:] != (k,):
-        raise ValueError(f"x has shape {list(shape)}; {name} has K = {k}, so x must be [..., {k}]")
-    rows = shape[:-1].numel()
-    if max(rows, *weight[0]) > LARGEST_SIZE:
+    if x.dtype not in ACTIVATION_DTYPES:
+        raise TypeError(f"x has dtype {x.dtype}; it must be torch.bfloat16 or torch.float16")
+    check_device(name, weight.device, x.device)
+    k = weight.shape[-1]
+    if x.shape[-1:] != (k,):
+        raise ValueError(f"x has shape {list(x.shape)}; {name} has K = {k}, so x must be [..., {k}]")
+    rows = x.shape[:-1].numel()
+    if max(rows, *weight.shape) > LARGEST_SIZE:
         raise ValueError(
-            f"x has {rows} rows and {name} is {list(weight[0])}; no size may pass {LARGEST_SIZE}"
+            f"x has {rows} rows and {name} is {list(weight.shape)}; no size may pass {LARGEST_SIZE}"
         )
     return rows
 
@@ -64,18 +81,21 @@ def check_device(name: str, device: torch.device, x_device: torch.device) -> Non
 
 
 def checked_dtype(
-    name: str, tensor: Signature, shape: Sequence[int], dtypes: Sequence[torch.dtype], device: torch.device
+    name: str, key: SignatureKey, shape: Sequence[int], dtypes: Sequence[torch.dtype], device: torch.device
 ) -> torch.dtype:
-    if tensor[0] != tuple(shape):
-        raise ValueError(f"{name} has shape {list(tensor[0])}; it must be {list(shape)}")
-    if tensor[1] not in dtypes:
-        raise TypeError(f"{name} has dtype {tensor[1]}; it must be {' or '.join(map(str, dtypes))}")
-    check_device(name, tensor[2], device)
-    return tensor[1]
+    tensor = Signature(*key)
+    if tensor.shape != tuple(shape):
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {list(shape)}")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; it must be {' or '.join(map(str, dtypes))}")
+    check_device(name, tensor.device, device)
+    return tensor.dtype
 
 
-def checked_bias(name: str, bias: Signature | None, shape: Sequence[int], x: Signature) -> torch.dtype | None:
-    return None if bias is None else checked_dtype(name, bias, shape, (x[1], torch.float32), x[2])
+def checked_bias(
+    name: str, bias: SignatureKey | None, shape: Sequence[int], x: Signature
+) -> torch.dtype | None:
+    return None if bias is None else checked_dtype(name, bias, shape, (x.dtype, torch.float32), x.device)
 
 
 def write_out(

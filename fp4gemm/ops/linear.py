@@ -10,6 +10,8 @@ from fp4gemm.format.rounding import DEFAULT_ROUNDING, Rounding
 from fp4gemm.format.tensor import MXFP4Tensor, dense_aligned
 from fp4gemm.ops.checks import (
     Signature,
+    SignatureKey,
+    WeightKey,
     WeightSignature,
     check_options,
     check_x,
@@ -28,26 +30,29 @@ class LinearPlan(NamedTuple):
 
 
 def check_linear(
-    x: Signature, w: WeightSignature, bias: Signature | None, precision: str, rounding: Rounding
+    x: Signature, w: WeightSignature, bias: SignatureKey | None, precision: str, rounding: Rounding
 ) -> LinearProblem:
-    if len(w[0]) != 2:
-        raise ValueError(f"w has shape {list(w[0])}; linear needs one matrix, [N, K]")
-    m, (n, k) = check_x(x, "w", w), w[0]
-    return LinearProblem(m, n, k, precision, x[1], w[1], rounding, checked_bias("bias", bias, (n,), x), w[3])
+    if len(w.shape) != 2:
+        raise ValueError(f"w has shape {list(w.shape)}; linear needs one matrix, [N, K]")
+    m, (n, k) = check_x(x, "w", w), w.shape
+    bias_dtype = checked_bias("bias", bias, (n,), x)
+    return LinearProblem(m, n, k, precision, x.dtype, w.layout, rounding, bias_dtype, w.rotation)
 
 
 @functools.lru_cache(PLANS_KEPT)
 def plan_linear(
-    x: Signature,
-    w: WeightSignature,
-    bias: Signature | None,
+    x_key: SignatureKey,
+    w_key: WeightKey,
+    bias: SignatureKey | None,
     precision: str,
     rounding: Rounding,
     route: str | Choice | None,
     state: Any,
 ) -> LinearPlan:
-    problem = check_linear(x, w, bias, precision, rounding)
-    return LinearPlan((*x[0][:-1], problem.n), build_launcher(problem, x[2], route) if problem.m else None)
+    x = Signature(*x_key)
+    problem = check_linear(x, WeightSignature(*w_key), bias, precision, rounding)
+    launch = build_launcher(problem, x.device, route) if problem.m else None
+    return LinearPlan((*x.shape[:-1], problem.n), launch)
 
 
 def eager_linear(
@@ -61,15 +66,15 @@ def eager_linear(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     check_options(precision, rounding, route)
-    signature = signature_of("x", x)
+    _, _, device = x_key = signature_of("x", x)
     shape, launch = plan_linear(
-        signature,
+        x_key,
         weight_signature_of("w", w),
         None if bias is None else signature_of("bias", bias),
         precision,
         rounding,
         route,
-        routing_state(signature[2]),
+        routing_state(device),
     )
     operands = LinearOperands(x, w, bias)
     if out is None:

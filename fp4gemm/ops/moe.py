@@ -1,7 +1,7 @@
 """The eager `moe`. Long inputs are worked in chunks of tokens, which bounds every route's scratch."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,21 +27,28 @@ from fp4gemm.problem import MoeLauncher, MoeOperands, MoeProblem, build_in_chunk
 
 MOST_EXPERTS = 4096
 _ID_DTYPES = (torch.int32, torch.int64)
-
-# x, gate_up, down, topk_weights, topk_ids, gate_up_bias, down_bias, expert_map
-MoeSignatures = tuple[
-    Signature,
-    WeightSignature,
-    WeightSignature,
-    Signature,
-    Signature,
-    Signature | None,
-    Signature | None,
-    Signature | None,
-]
+_WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def moe_signatures(operands: MoeOperands) -> MoeSignatures:
+class MoeSignatures(NamedTuple):
+    x: Signature
+    gate_up: WeightSignature
+    down: WeightSignature
+    topk_weights: Signature
+    topk_ids: Signature
+    gate_up_bias: Signature | None
+    down_bias: Signature | None
+    expert_map: Signature | None
+
+    @classmethod
+    def of(cls, keys: tuple[Any, ...]) -> "MoeSignatures":
+        x, gate_up, down, *others = keys
+        banks = WeightSignature(*gate_up), WeightSignature(*down)
+        return cls(Signature(*x), *banks, *(key and Signature(*key) for key in others))
+
+
+def moe_signatures(operands: MoeOperands) -> tuple[Any, ...]:
+    """The fields of `MoeSignatures`, as bare tuples."""
     x, gate_up, down, topk_weights, topk_ids, gate_up_bias, down_bias, expert_map = operands
     return (
         signature_of("x", x),
@@ -56,58 +63,61 @@ def moe_signatures(operands: MoeOperands) -> MoeSignatures:
 
 
 def check_moe(
-    signatures: MoeSignatures, precision: str, rounding: Rounding, activation: Activation
+    signatures: tuple[Any, ...], precision: str, rounding: Rounding, activation: Activation
 ) -> MoeProblem:
-    x, gate_up, down, weights, ids, gate_up_bias, down_bias, expert_map = signatures
-    device, projections = x[2], activation.projections
-    if len(down[0]) != 3 or gate_up[0] != (down[0][0], projections * down[0][2], down[0][1]):
+    x, gate_up, down, weights, ids, gate_up_bias, down_bias, expert_map = MoeSignatures.of(signatures)
+    projections = activation.projections
+    experts, hidden, inter = down.shape if len(down.shape) == 3 else (0, 0, 0)
+    if len(down.shape) != 3 or gate_up.shape != (experts, projections * inter, hidden):
         raise ValueError(
-            f"gate_up has shape {list(gate_up[0])} and down {list(down[0])}; "
+            f"gate_up has shape {list(gate_up.shape)} and down {list(down.shape)}; "
             f"with {type(activation).__name__} they must be [E, {'2 * I' if projections == 2 else 'I'}, H] "
             "and [E, H, I]"
         )
-    experts, hidden, inter = down[0]
     if experts > MOST_EXPERTS:
         raise ValueError(f"gate_up has {experts} experts; a bank may hold at most {MOST_EXPERTS}")
     tokens = check_x(x, "gate_up", gate_up)
-    check_device("down", down[2], device)
-    if gate_up[1] != down[1]:
+    check_device("down", down.device, x.device)
+    if gate_up.layout != down.layout:
         raise ValueError(
-            f"gate_up's layout is {gate_up[1]!r} and down's {down[1]!r}; prepare both or neither"
+            f"gate_up's layout is {gate_up.layout!r} and down's {down.layout!r}; prepare both or neither"
         )
-    if gate_up[3] != down[3]:
-        raise ValueError(f"gate_up's rotation is {gate_up[3]} and down's {down[3]}; rotate both or neither")
-    if len(ids[0]) != len(x[0]) or not 1 <= ids[0][-1] <= MOST_EXPERTS:
+    if gate_up.rotation != down.rotation:
         raise ValueError(
-            f"topk_ids has shape {list(ids[0])}; it must be {[*x[0][:-1], 'top_k']}, "
+            f"gate_up's rotation is {gate_up.rotation} and down's {down.rotation}; rotate both or neither"
+        )
+    if len(ids.shape) != len(x.shape) or not 1 <= ids.shape[-1] <= MOST_EXPERTS:
+        raise ValueError(
+            f"topk_ids has shape {list(ids.shape)}; it must be {[*x.shape[:-1], 'top_k']}, "
             f"with top_k from 1 to {MOST_EXPERTS}"
         )
-    if expert_map is not None and (len(expert_map[0]) != 1 or 0 in expert_map[0]):
-        raise ValueError(f"expert_map has shape {list(expert_map[0])}; it must hold one index for each id")
-    slots = (*x[0][:-1], ids[0][-1])
+    if expert_map is not None and (len(expert_map.shape) != 1 or 0 in expert_map.shape):
+        raise ValueError(f"expert_map has shape {list(expert_map.shape)}; it must hold one index for each id")
+    top_k = ids.shape[-1]
+    slots = (*x.shape[:-1], top_k)
     return MoeProblem(
         tokens,
         inter,
         hidden,
         experts,
-        slots[-1],
+        top_k,
         precision,
-        x[1],
-        down[1],
+        x.dtype,
+        down.layout,
         rounding,
         activation,
-        checked_dtype("topk_weights", weights, slots, (torch.float32, torch.bfloat16, torch.float16), device),
-        checked_dtype("topk_ids", ids, slots, _ID_DTYPES, device),
+        checked_dtype("topk_weights", weights, slots, _WEIGHT_DTYPES, x.device),
+        checked_dtype("topk_ids", ids, slots, _ID_DTYPES, x.device),
         checked_bias("gate_up_bias", gate_up_bias, (experts, projections * inter), x),
         checked_bias("down_bias", down_bias, (experts, hidden), x),
-        expert_map and checked_dtype("expert_map", expert_map, expert_map[0], _ID_DTYPES, device),
-        down[3],
+        expert_map and checked_dtype("expert_map", expert_map, expert_map.shape, _ID_DTYPES, x.device),
+        down.rotation,
     )
 
 
 @functools.lru_cache(PLANS_KEPT)
 def plan_moe(
-    signatures: MoeSignatures,
+    signatures: tuple[Any, ...],
     precision: str,
     rounding: Rounding,
     activation: Activation,
@@ -115,7 +125,7 @@ def plan_moe(
     state: Any,
 ) -> MoeLauncher:
     problem = check_moe(signatures, precision, rounding, activation)
-    device, step = signatures[0][2], chunk_tokens(problem.top_k)
+    device, step = MoeSignatures.of(signatures).x.device, chunk_tokens(problem.top_k)
     return build_in_chunks(problem, step, lambda chunk: build_launcher(chunk, device, route))
 
 

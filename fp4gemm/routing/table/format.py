@@ -77,8 +77,8 @@ def check_architecture(arch: str) -> None:
 def compose_table(content: bytes, name: str) -> tuple[yaml.Node, str, str]:
     """A table's YAML nodes, the text that their marks index, and its encoding. The text has no BOM."""
     try:
-        encoding = str(yaml.reader.Reader(content).encoding)
-        text = content.decode(encoding).removeprefix(BOM)
+        reader = yaml.reader.Reader(content)
+        text = reader.prefix(len(content)).removeprefix(BOM).removesuffix("\0")
         # YAML forbids tabs, which editors put in, and no-break spaces, which come with pasting.
         # One space for each moves no mark.
         spaced = re.sub("[\t\xa0]", " ", text)
@@ -90,12 +90,12 @@ def compose_table(content: bytes, name: str) -> tuple[yaml.Node, str, str]:
         if re.match(r" *\t", "".join(text.splitlines()[line : line + 1])):
             cause = f"{cause}; this line is indented with a tab, so indent it as the lines above it are"
         raise TableError([f"{name}:{line + 1}: {clipped(cause)}"]) from None
-    except (yaml.reader.ReaderError, UnicodeDecodeError) as error:
-        line = content[: error.start if isinstance(error, ValueError) else error.position].count(b"\n")
+    except yaml.reader.ReaderError as error:
+        line = content[: error.position].count(b"\n")
         raise TableError([f"{name}:{line + 1}: this is not UTF-8 text ({error.reason})"]) from None
     if root is None:
         raise TableError([f"{name}:1: the file is empty; a table starts with 'version: 1'"])
-    return root, text, encoding
+    return root, text, str(reader.encoding)
 
 
 def _check_extent(text: str) -> None:
