@@ -47,6 +47,17 @@ def test_invalid_ids_add_nothing(route, precision):
 
 
 @on_routes("moe")
+@pytest.mark.parametrize("tokens", [4, 37])
+def test_an_id_one_past_the_expert_map_adds_nothing(route, tokens):
+    """The memory after the map names a real expert, so a read of it would show."""
+    longer = route.put(torch.tensor([1, 0, 2, 3, 3], dtype=torch.int32))
+    ids = torch.tensor([[0, 3]], dtype=torch.int32).repeat(tokens, 1)
+    layer = random_layer(tokens)._replace(topk_ids=ids, topk_weights=torch.full(ids.shape, 0.5))
+    y = route.launch(fp4gemm.moe, *layer.on(route), expert_map=longer[:3])
+    assert_accurate(y, exact_moe(layer, expert_map=longer[:3].cpu()))
+
+
+@on_routes("moe")
 def test_no_valid_id_at_all(route):
     layer = random_layer()
     placed = layer._replace(topk_ids=torch.full_like(layer.topk_ids, -1)).on(route)

@@ -31,6 +31,14 @@ def test_it_saves_a_launch_and_changes_no_bit():
     assert same_bits(fused, apart)
 
 
+@pytest.mark.parametrize("fused_sort", [True, False])
+def test_neither_sort_reads_past_the_expert_map(fused_sort):
+    layer, expert_map = random_layer(16), torch.arange(4, dtype=torch.int32)[:3]
+    layer.topk_ids[:, :2] = torch.tensor([1, 3])
+    y, _ = run_moe(layer, fused_sort, expert_map=expert_map)
+    assert_accurate(y, exact_moe(layer, expert_map=expert_map))
+
+
 def test_with_more_tokens_the_same_config_sorts_apart():
     layer = random_layer(17)
     y, launches = run_moe(layer, True)

@@ -49,6 +49,15 @@ def test_a_loop_that_reads_weights_once_keeps_two_steps_in_flight(problem):
 
 @pytest.mark.sim
 @pytest.mark.newest_triton
+@pytest.mark.parametrize("steps", [2, 3, 4])
+def test_every_step_is_waited_for_whether_or_not_the_ring_refills(steps):
+    """With no more steps than stages nothing is refilled, so fewer loads are in flight at each later wait."""
+    config = {"block_m": 16, "block_n": 64, "block_k": 256, "num_warps": 2, "lds_stages": 3}
+    check_in_simulator(LinearProblem(16, 64, 256 * steps, layout="aiter"), Choice("direct", config))
+
+
+@pytest.mark.sim
+@pytest.mark.newest_triton
 @pytest.mark.parametrize("seed", range(10))
 def test_a_random_config(seed):
     pick = random.Random(seed).choice
