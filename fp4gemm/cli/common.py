@@ -24,6 +24,7 @@ from fp4gemm.problem import Problem
 from fp4gemm.routing.table.format import sizes_of
 from fp4gemm.tools.harness.shapes import checked_problem
 
+
 def _choices(name: str, values: Iterable[str]) -> Any:
     return StrEnum(name, [*values])
 
