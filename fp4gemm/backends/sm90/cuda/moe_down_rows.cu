@@ -76,9 +76,11 @@ DEVICE void sum_rows(const Arguments& args, Slab slab) {
         }
       };
       for_each_load([&](int i, int choice, SlotRow& slot, PartialChunk&) {
+        slot = SlotRow::none();
         if (is_wanted(i) && choice < TOP_K) slot = args.in.schedule.slot_rows[token(i) * TOP_K + choice];
       });
       for_each_load([&](int i, int, SlotRow& slot, PartialChunk& value) {
+        value = {};
         if (slot.row >= 0) value = args.partials.load(slot.row, chunk(i));
       });
       for_each_load([&](int i, int, SlotRow& slot, PartialChunk& value) {

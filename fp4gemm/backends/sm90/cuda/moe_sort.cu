@@ -124,7 +124,7 @@ DEVICE void sort_slots(const Arguments& args) {
   }
   __syncthreads();
   for_each_slot(args, [&](u32 slot, int expert, float weight) {
-    if (DOWN_ROWS && expert < 0 && blockIdx.x == 0) args.schedule.slot_rows[slot] = {};
+    if (DOWN_ROWS && expert < 0 && blockIdx.x == 0) args.schedule.slot_rows[slot] = SlotRow::none();
     if (!is_own(expert)) return;
     const u32 token = slot / TOP_K;
     const TokenWord word = words_of(expert)[token / 32];

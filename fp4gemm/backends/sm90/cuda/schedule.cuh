@@ -23,10 +23,14 @@ struct Totals {
   u32 arrivals;  // at the barriers of moe_down_rows
 };
 
-// Where a slot's result is, and what it counts for. A slot with no expert here has no row.
+// Where a slot's result is, and what it counts for. It has no default values, because NVRTC 13.0 gives those
+// to only the first row of a two-dimensional array.
 struct alignas(8) SlotRow {
-  int row = -1;
-  float weight = 0;
+  int row;
+  float weight;
+
+  // For a slot with no expert here.
+  DEVICE static SlotRow none() { return {-1, 0}; }
 };
 
 // The sort's result. A row is one token at one expert; an expert with no tokens has no rows and no tile.
