@@ -79,17 +79,26 @@ def test_the_rare_paths_cost_the_largest_tiles_nothing(problem, route, tmp_path)
         assert text.count("R2UR") < 45 * widths and text.count("LDL") < 10
 
 
+def early_problem(route):
+    if route in ("two_stage", "per_slot"):
+        return MoeProblem(16, 256, 2880, 33, 9, layout="hopper", expert_map=torch.int64)
+    return dense(16, 2113, 1024, precision="a16w4", bias=torch.float32)
+
+
 @pytest.mark.parametrize("route", ["direct", "split_k", "one_pass", "two_pass", "two_stage"])
 def test_a_calls_first_kernel_waits_before_it_loads(route, tmp_path):
     """It may start before the kernel ahead has ended, and ptxas takes read-only loads to be free to move."""
-    if route == "two_stage":
-        problem = MoeProblem(16, 256, 2880, 33, 9, layout="hopper", expert_map=torch.int64)
-    else:
-        problem = dense(16, 2113, 1024, precision="a16w4", bias=torch.float32)
-    _, text = next(disassembled(problem, route, tmp_path))
+    _, text = next(disassembled(early_problem(route), route, tmp_path))
     before, after = text.split("ACQBULK")
     loads_or_trigger = r"\b(LDG|UBLKCP|UTMALDG|PREEXIT)\b"
     assert not re.search(loads_or_trigger, before) and re.search(loads_or_trigger, after)
+
+
+@pytest.mark.parametrize("route", ["direct", "split_k", "one_pass", "two_pass", "two_stage"])
+def test_no_load_takes_its_data_to_be_read_only(route, tmp_path):
+    """The kernel ahead may still be writing it."""
+    for name, text in disassembled(early_problem(route), route, tmp_path):
+        assert "LDG" in text and not re.search(r"LDG\S*\.CONSTANT", text), name
 
 
 @pytest.mark.parametrize(

@@ -24,8 +24,9 @@ class KernelSpec:
     shared_bytes: int = 0
     # Ask for the most shared memory, so that a GEMM's blocks can start on an SM beside this kernel's.
     shares_sm: bool = False
-    # Its blocks wait for one another, so they must all run at once. Any other kernel may start before the
-    # previous one ends, and must call `pdl_wait`.
+    # A programmatic dependent launch: it may start before the kernel ahead ends, and must call `pdl_wait`.
+    starts_early: bool = True
+    # Its blocks wait for one another, so they must all run at once.
     cooperative: bool = False
 
 
@@ -88,6 +89,6 @@ class Launch:
             attribute.id, attribute.value.cooperative = names.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
         else:
             attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            attribute.value.programmaticStreamSerializationAllowed = 1
+            attribute.value.programmaticStreamSerializationAllowed = int(self._spec.starts_early)
         config.attrs, config.numAttrs = [attribute], 1
         return config

@@ -34,7 +34,8 @@ DEVICE i64 strip_of(int expert, int column_tile, int i) {
   return i64(expert) * STRIPS + GATED * i % 2 * INTERMEDIATE_BLOCKS + min(block, INTERMEDIATE_BLOCKS - 1);
 }
 
-// Memory would idle while the sort runs, so a warp asks L2 for the start of the likely first job.
+// Memory would idle while the sort runs, so a warp asks L2 for the start of the likely first job. The ids
+// that it reads before its wait steer nothing else.
 DEVICE void prefetch_first_job(const Arguments& args) {
   constexpr int BYTES = PREFETCH_KB * 1024, BYTES_PER_CLOCK = 1500, STEP_BYTES = 2 * GROUPS_N * PIECE_BYTES;
   const int expert = args.routing.likely_expert(blockIdx.x / COLUMN_TILES);
@@ -129,8 +130,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
   Ring ring(warp);
   if (PREFETCH_KB && warp == 0) prefetch_first_job(args);
   pdl_wait();
-  // Only now, so that the later launches can read the schedule as soon as they start.
-  pdl_launch_dependents();
+  if (OVERLAP) pdl_launch_dependents();
   auto own_jobs = [&] {
     using Jobs = JobWalk<ceil_div(BLOCK_M, 16), true, LATE_PERCENT>;
     return Jobs(args.schedule, COLUMN_TILES, blockIdx.x, gridDim.x, args.late_blocks);

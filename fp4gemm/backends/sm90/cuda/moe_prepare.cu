@@ -64,7 +64,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   constexpr int RUN = OVERLAP ? 2 : 1;
   pdl_launch_dependents();
   const int rows = args.schedule.row_count();
-  if (!OVERLAP) pdl_wait();
   // Rows that only pad a tile hold any bytes. They are prepared too, and their results are never used.
   ROLLED for (int first = (blockIdx.x * BLOCK_ROWS + threadIdx.x / ROW_THREADS) * RUN; first < rows;
               first += gridDim.x * BLOCK_ROWS * RUN) {

@@ -55,7 +55,8 @@ DEVICE u32 pair_fma(u32 a, u32 b, u32 c) {
   return result;
 }
 
-// Loads that stay where they are written, so that a kernel can issue them long before it needs them.
+// Loads that stay where they are written, so that a kernel can issue them long before it needs them. None is
+// read-only (.nc): those promise that no one writes the data while the kernel runs, and the one ahead may.
 
 DEVICE u64 evict_first_policy() {
   u64 policy;
@@ -67,11 +68,11 @@ template <bool EVICT_FIRST>
 DEVICE uint4 load_once(const void* address) {
   uint4 v;
   if constexpr (EVICT_FIRST) {
-    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                  : "l"(address), "l"(evict_first_policy()));
   } else {
-    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                  : "l"(address));
   }
@@ -112,9 +113,9 @@ DEVICE u32 load_with_acquire(const u32* counter) {
   return value;
 }
 
-// Programmatic dependent launch (PDL): every kernel may start before the one ahead of it has ended. A call's
-// first kernel waits before it touches memory or lets the next one start, so the others can load weights at
-// once.
+// Programmatic dependent launch (PDL): a kernel may start before the one ahead of it has ended, and its wait
+// covers that kernel alone. A call's first kernel waits before it touches memory or lets the next one start,
+// so the others can load weights at once.
 
 DEVICE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }

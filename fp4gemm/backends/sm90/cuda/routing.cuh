@@ -4,7 +4,7 @@
 
 template <Type TYPE>
 DEVICE i64 read_index(const void* indices, i64 at) {
-  return TYPE == Type::int64 ? __ldg((const i64*)indices + at) : __ldg((const int*)indices + at);
+  return TYPE == Type::int64 ? ((const i64*)indices)[at] : ((const int*)indices)[at];
 }
 
 struct Routing {

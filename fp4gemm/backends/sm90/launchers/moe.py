@@ -70,7 +70,7 @@ def two_stage_specs(problem: MoeProblem, **config: Any) -> tuple[KernelSpec, ...
     # In steps of 1,024 tokens, so that few sizes of the kernel are loaded.
     bitmap_bytes = _own_experts(problem, config) * round_up(problem.m, 1024) // 4
     sort_config = config_header({**token_constants(problem, up), **sorting})
-    return (
+    specs = [
         KernelSpec(
             "moe_sort",
             sort_config,
@@ -95,7 +95,11 @@ def two_stage_specs(problem: MoeProblem, **config: Any) -> tuple[KernelSpec, ...
         ),
         *([] if prepares else [_prepare_spec(problem, down, config["overlap"])]),
         _down_spec(problem, down, config, **hand_over),
-    )
+    ]
+    # One launch waits for all before it. Those from there on can read the schedule as soon as they start.
+    ordered = 1 if config["overlap"] else 2
+    specs[ordered] = replace(specs[ordered], starts_early=False)
+    return tuple(specs)
 
 
 def _activation_constants(activation: Activation) -> dict[str, Any]:
