@@ -196,6 +196,12 @@ def test_an_impossible_config_is_refused_with_its_reason(config, reason):
         fp4gemm.resolve(dense(64, 4096, 4096), "sm_90", route=Choice("two_pass", config))
 
 
+def test_a_tile_of_one_token_still_needs_a_whole_wgmmas_registers():
+    with pytest.raises(ValueError, match="34 registers a thread, and has 32"):
+        route = Choice("split_k", {"block_m": 1, "block_n": 256, "groups_k": 1, "resident": 3})
+        fp4gemm.resolve(dense(512, 4096, 512), "sm_90", route=route)
+
+
 def test_a_compile_error_is_shown():
     with pytest.raises(RuntimeError, match=r"direct\.cu does not compile"):
         compile_cubin("direct", "")

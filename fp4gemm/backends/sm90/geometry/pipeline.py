@@ -31,6 +31,7 @@ WGMMA_WIDTHS = (8, *range(16, MOST_WGMMA_TOKENS + 1, 16))
 _BOOKKEEPING_REGISTERS, _SPILL_MARGIN, _SETMAXNREG_MARGIN, _MOST_CONSUMER_REGISTERS = 16, 12, 36, 240
 # ptxas fits each wgmma, with this many besides its accumulators, into what a thread starts with.
 _WGMMA_REGISTERS = 30
+_NARROWEST_WGMMA_REGISTERS = _WGMMA_REGISTERS + WGMMA_ROWS * FRAGMENT_TOKENS // WARPGROUP_THREADS
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,8 @@ class Pipeline:
             return f"it sums {summed} steps at once, and FP8 sums are accurate to {self.most_fp8_steps}"
         if self.ahead and self.tile_stages == self.batch:
             return "ahead needs a second batch to decode, and K has only one"
-        if self.registers_needed > self._registers:
-            return f"it needs about {self.registers_needed} registers a thread, and has {self._registers}"
+        if (needed := max(self.registers_needed, _NARROWEST_WGMMA_REGISTERS)) > self._registers:
+            return f"it needs about {needed} registers a thread, and has {self._registers}"
         if self.stages < self.fewest_stages:
             return f"it has {self.stages} stages, and its batches hold {self.fewest_stages} at once"
         if self.shared_bytes > (limit := shared_limit(self.resident)):
