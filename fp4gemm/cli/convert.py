@@ -116,13 +116,13 @@ def convert(
 
 
 def _checked_rotation(rotation: int | None, calibrating: bool, format: Format | None) -> int | None:
-    can_hold = format in (None, Format.compressed_tensors)
+    can_hold = format != Format.gpt_oss
     if rotation is None:
         return BLOCK if calibrating and can_hold else None
     if rotation not in (0, BLOCK):
         raise ValueError(f"--rotation is {rotation}; it must be {BLOCK}, to rotate each block, or 0")
     if rotation and not can_hold:
-        raise ValueError(f"the {format} format cannot hold a rotation; use compressed-tensors")
+        raise ValueError(f"the {format} format cannot hold a rotation; use quark")
     return rotation or None
 
 

@@ -99,7 +99,7 @@ def test_layers_that_are_fused_on_disk_stay_so_unless_they_differ(tmp_path):
         model = convert(any_model("kimi_k25", "image"), exclude=["lm_head", *exclude])
         save(model, tmp_path)
         assert (
-            any(key.endswith("wqkv.weight_packed") for key in load_file(tmp_path / "model.safetensors"))
+            any(key.endswith("wqkv.weight_scale") for key in load_file(tmp_path / "model.safetensors"))
             == fused
         )
         torch.testing.assert_close(

@@ -30,16 +30,16 @@ def model():
 @pytest.mark.parametrize(
     "family, precision, exclude, format, method",
     [
-        ("llama", "a16w4", ["lm_head"], None, "compressed-tensors"),
+        ("llama", "a16w4", ["lm_head"], "compressed-tensors", "compressed-tensors"),
         ("llama", "a4w4", ["lm_head"], "quark", "quark"),
         ("gpt_oss", "a16w4", GPT_OSS_DENSE, None, "mxfp4"),
         ("gpt_oss", "a4w4", GPT_OSS_DENSE, None, "quark"),
         ("gpt_oss", "a16w4", [], None, "quark"),
         ("gpt_oss", "a16w4", [], "compressed-tensors", "compressed-tensors"),
-        ("deepseek_v3", "a4w4", [], None, "compressed-tensors"),
+        ("deepseek_v3", "a4w4", [], None, "quark"),
         ("deepseek_v3", "a16w4", ["lm_head"], "quark", "quark"),
-        ("qwen3_moe", "a16w4", ["layers.0.mlp"], None, "compressed-tensors"),
-        ("mixtral", "a8w4", [], None, "compressed-tensors"),
+        ("qwen3_moe", "a16w4", ["layers.0.mlp"], None, "quark"),
+        ("mixtral", "a8w4", [], None, "quark"),
         ("gpt_oss", "a8w4", GPT_OSS_DENSE, None, "quark"),
     ],
 )
@@ -134,7 +134,7 @@ def test_a_missing_tensor_is_named(model, format, key, tmp_path):
     ],
 )
 def test_a_tensor_that_does_not_fit_is_named(model, key, tensor, tmp_path):
-    save(model, tmp_path)
+    save(model, tmp_path, format="compressed-tensors")
     edit_tensors(tmp_path, lambda tensors: tensors.update({key: tensor}))
     with pytest.raises(ValueError, match=key):
         load(tmp_path)
@@ -178,7 +178,7 @@ def quark_layer(config):
     ],
 )
 def test_another_scheme_is_named(model, format, change, message, tmp_path):
-    save(model, tmp_path, format=format)
+    save(model, tmp_path, format=format or "compressed-tensors")
     edit_config(tmp_path, change)
     with pytest.raises(ValueError, match=message):
         load(tmp_path)

@@ -141,7 +141,7 @@ def test_it_calibrates_and_rotates_on_a_text_however_that_was_saved(source, text
         ("w1 w2".encode("utf-16"), [], "text.txt is not UTF-8"),
         (None, [], "text.txt: No such file"),
         (b"w1", ["--rotation", 64], "--rotation is 64"),
-        (b"w1", ["--rotation", 32, "--format", "quark"], "cannot hold a rotation"),
+        (b"w1", ["--rotation", 32, "--format", "gpt-oss"], "cannot hold a rotation"),
     ],
 )
 def test_bad_calibration_is_named_and_writes_nothing(source, text, content, flags, message, tmp_path):

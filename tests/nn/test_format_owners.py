@@ -60,7 +60,7 @@ def test_we_read_what_compressed_tensors_writes(family, preset, precision, tmp_p
 @pytest.mark.parametrize("precision", ["a16w4", "a4w4"])
 def test_compressed_tensors_reads_what_we_write(precision, tmp_path):
     model, twin = convert_with_twin(tiny("llama"), precision, exclude="lm_head")
-    save(model, tmp_path)
+    save(model, tmp_path, format="compressed-tensors")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert torch.equal(logits(theirs), logits(twin))
 
@@ -80,6 +80,16 @@ def test_we_read_what_quark_writes(family, tmp_path):
     loaded = load(tmp_path)
     assert precisions(loaded) == {"a4w4"}
     assert_same_values(loaded, ours)
+
+
+@pytest.mark.slow
+def test_quark_applies_our_rotation(tmp_path):
+    from quark.torch import import_model_from_safetensors
+
+    model = convert(tiny("llama"), rotation=32, exclude="lm_head")
+    save(model, tmp_path)
+    theirs = import_model_from_safetensors(tiny("llama"), str(tmp_path), device="cpu")
+    assert typical_error(logits(theirs), logits(model)) < 0.03
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from fp4gemm.format import pickling
+from fp4gemm.integrations.transformers.checkpoints.describing import GUARD
 from fp4gemm.nn import MXFP4Experts, convert, load, save, warm_up
 from tests.nn.folders import assert_same, edit_config, edit_tensors, save_with_compressed_tensors
 from tests.nn.layers import inputs_for, random_experts, random_linear, random_weight, relative
@@ -70,22 +71,22 @@ def test_banks_must_agree():
 def test_a_checkpoint_keeps_each_layers_rotation(family, tmp_path):
     model = convert(tiny(family), precision="a8w4", rotation=32, exclude=["layers.0", "lm_head"])
     convert(model, exclude=["layers.0.self_attn", "lm_head"])
-    save(model, tmp_path)
-    assert_same(load(tmp_path), model)
-    for format in "quark", "gpt-oss":
-        with pytest.raises(ValueError, match="cannot hold a rotation"):
-            save(model, tmp_path, format=format)
+    for format in "quark", "compressed-tensors":
+        save(model, tmp_path, format=format)
+        assert_same(load(tmp_path), model)
+    with pytest.raises(ValueError, match="cannot hold a rotation"):
+        save(model, tmp_path, format="gpt-oss")
 
 
 def test_compressed_tensors_own_transform_gives_our_results(tmp_path):
     from compressed_tensors.transform import TransformConfig, apply_transform_config
 
     model = convert(tiny("llama"), rotation=32, exclude="lm_head")
-    save(model, tmp_path)
-    with pytest.raises(ValueError, match=r"rotated.*fp4gemm\.nn\.load"):
+    save(model, tmp_path, format="compressed-tensors")
+    with pytest.raises(ValueError, match=r"fp4gemm\.nn\.load"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 
-    edit_config(tmp_path, lambda config: config.pop("transformers_weights"))
+    edit_config(tmp_path, lambda c: c["quantization_config"]["config_groups"]["group_0"].pop(GUARD))
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     # The reason for that refusal: transformers does not apply the rotation.
     assert relative(logits(theirs), logits(model)) > 0.5
@@ -132,7 +133,7 @@ def test_we_read_the_rotation_that_compressed_tensors_writes(tmp_path):
     ],
 )
 def test_another_rotation_is_named(change, message, tmp_path):
-    save(convert(tiny("llama"), rotation=32, exclude="lm_head"), tmp_path)
+    save(convert(tiny("llama"), rotation=32, exclude="lm_head"), tmp_path, format="compressed-tensors")
     if change:
         edit_config(
             tmp_path, lambda c: change(c["quantization_config"]["transform_config"]["config_groups"]["v"])
@@ -143,8 +144,19 @@ def test_another_rotation_is_named(change, message, tmp_path):
         load(tmp_path)
 
 
-def test_a_config_that_lost_its_rotation_is_refused(tmp_path):
-    save(convert(tiny("llama"), rotation=32, exclude="lm_head"), tmp_path)
-    edit_config(tmp_path, lambda config: config["quantization_config"].pop("transform_config"))
-    with pytest.raises(ValueError, match="transform_config does not describe"):
+@pytest.mark.parametrize(
+    "format, key", [("quark", "algo_config"), ("compressed-tensors", "transform_config")]
+)
+def test_a_config_that_lost_its_rotation_is_refused(format, key, tmp_path):
+    save(convert(tiny("llama"), rotation=32, exclude="lm_head"), tmp_path, format=format)
+    edit_config(tmp_path, lambda config: config["quantization_config"].pop(key))
+    with pytest.raises(ValueError, match="quantization_config does not describe"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("change", [{"rotation_size": 128}, {"r3": True}, {"online_config": None}])
+def test_another_rotation_of_quarks_is_named(change, tmp_path):
+    save(convert(tiny("llama"), rotation=32), tmp_path)
+    edit_config(tmp_path, lambda config: config["quantization_config"]["algo_config"][0].update(change))
+    with pytest.raises(ValueError, match="algo_config rotates"):
         load(tmp_path)

@@ -5,7 +5,6 @@ import torch
 
 from fp4gemm import Rounding
 from fp4gemm.format.layouts import PREPARED_LAYOUTS
-from fp4gemm.integrations.transformers.checkpoints.rotations import OUR_MATRIX
 from tests.vllm.checkpoints import PROBE_TOLERANCE, TOLERANCE, edit, gap, load, probe_error, write
 from tests.vllm.engines import ON_GPU, answer, answer_and_probe, generate, in_process, start
 
@@ -23,8 +22,9 @@ def cases(*rows):
     ("qwen2", "compressed-tensors", "a16w4", {"exclude": (), **ROTATED}),
     ("mistral", "compressed-tensors", "a4w4", {"rounding": Rounding(scale="rceil", ties="away")}),
     ("qwen2", "quark", "a8w4", {}),
+    ("mistral", "quark", "a16w4", ROTATED),
     ("qwen3_moe", "compressed-tensors", "a8w4", ROTATED),
-    ("qwen3_moe", "quark", "a16w4", {}),
+    ("qwen3_moe", "quark", "a16w4", ROTATED),
     ("qwen3_moe", "quark", "a4w4", {}),
     ("llama4_text", "compressed-tensors", "a16w4", {}),
     ("gpt_oss", "gpt-oss", "a16w4", EXPERTS_ONLY),
@@ -47,7 +47,7 @@ MOE_CASES = (
     ("qwen3_moe", "compressed-tensors", "a16w4", ROTATED),
     ("qwen3_moe", "quark", "a16w4", {}),
     ("gpt_oss", "gpt-oss", "a16w4", EXPERTS_ONLY),
-    ("gpt_oss", "quark", "a16w4", {}),
+    ("gpt_oss", "quark", "a16w4", ROTATED),
     ("gpt_oss", "compressed-tensors", "a16w4", ROTATED),
 )
 two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
@@ -104,24 +104,6 @@ def test_static_fp8_scales_are_dropped(tmp_path, family):
     folder = edit(write(tmp_path, family, "quark", precision="a8w4"), make_static)
     (_, probed), _ = in_process(answer_and_probe, folder)
     assert probe_error(probed, load(folder)) < PROBE_TOLERANCE
-
-
-def test_quarks_own_rotation(tmp_path):
-    rotated = write(tmp_path / "rotated", "qwen2", "compressed-tensors", **ROTATED)
-
-    def as_quark_rotates(tensors, config):
-        config["quantization_config"]["algo_config"] = [{"name": "rotation", "online_r1_rotation": True}]
-        for name, tensor in theirs.items():
-            if name.endswith(OUR_MATRIX):
-                tensors[name.replace(OUR_MATRIX, "input_rotation")] = tensor.to(torch.int8)
-            else:
-                tensors[name.removesuffix("_packed")] = tensor
-
-    theirs = {}
-    edit(rotated, lambda tensors, config: theirs.update(tensors))
-    answers, log = in_process(answer, edit(write(tmp_path / "quark", "qwen2", "quark"), as_quark_rotates))
-    assert gap(answers, load(rotated)) < TOLERANCE["a16w4"]
-    assert "in a16w4, rotated" in log
 
 
 def addresses(model):

@@ -6,6 +6,7 @@ layer's entry in the config, since it knows how it renames and fuses layers. We 
 """
 
 import functools
+import re
 from typing import Any
 
 from vllm.model_executor.layers.fused_moe import RoutedExperts
@@ -39,6 +40,8 @@ from fp4gemm.integrations.vllm.experts import Fp4gemmExpertsMethod
 from fp4gemm.integrations.vllm.gpt_oss import INPUT_SCALE_KEY, join_gate_and_up, stack_experts
 from fp4gemm.integrations.vllm.linear import Fp4gemmLinearMethod
 from fp4gemm.integrations.vllm.method import Settings, Startup, refusal
+
+_EXPERTS_ROTATION_KEY = re.compile(r"\.experts\.(.*\.)?input_rotation$")
 
 
 class Fp4gemmConfig:
@@ -185,7 +188,15 @@ class Fp4gemmQuarkConfig(Fp4gemmConfig, QuarkConfig):
             "export": self.quant_config["export"],
             "global_quant_config": {**entry, "weight": weight, "input_tensors": inputs},
         }
-        return self.read(name, config, has_input_scales=isinstance(inputs, dict) and not inputs["is_dynamic"])
+        settings = self.read(name, config, isinstance(inputs, dict) and not inputs["is_dynamic"])
+        if not is_experts:
+            return settings
+        sizes = {
+            size for each, size in self.input_rotation_sizes.items() if f"{each}.".startswith(f"{name}.")
+        }
+        if sizes - {BLOCK}:
+            raise refusal(name, f"its inputs are rotated in blocks of {max(sizes - {BLOCK})}, not of {BLOCK}")
+        return settings._replace(rotation=BLOCK if sizes else None)
 
     def linear_method(self, prefix: str, settings: Settings) -> Any:
         size = self._input_rotation_size(prefix)
@@ -202,7 +213,9 @@ class Fp4gemmQuarkConfig(Fp4gemmConfig, QuarkConfig):
         return method
 
     def get_checkpoint_weight_mapper(self) -> Any:
-        return super().get_checkpoint_weight_mapper() | self.experts_mapper
+        # Experts' rotation is in our kernels, so its stored matrices have no parameter to go to.
+        rotations = WeightsMapper(orig_to_new_regex={_EXPERTS_ROTATION_KEY: None})
+        return super().get_checkpoint_weight_mapper() | rotations | self.experts_mapper
 
 
 def register_configs() -> None:

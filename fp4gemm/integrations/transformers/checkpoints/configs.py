@@ -9,15 +9,13 @@ from typing import Any
 import transformers
 from transformers.models.auto import modeling_auto
 
+from fp4gemm.integrations.transformers.checkpoints.describing import guarded
 from fp4gemm.integrations.transformers.checkpoints.folders import CONFIG, read_json
-from fp4gemm.integrations.transformers.checkpoints.rotations import TRANSFORMERS_GUARD
 
 
 def read_config(folder: Path) -> tuple[Any, dict[str, Any]]:
     """The model's config, and apart from it the `quantization_config`, which is empty for a float model."""
-    entries = {
-        key: value for key, value in read_json(folder / CONFIG).items() if key not in TRANSFORMERS_GUARD
-    }
+    entries = read_json(folder / CONFIG)
     if "model_type" not in entries:
         raise ValueError(
             f"{folder / CONFIG} has no model_type, so it is not in transformers' layout. "
@@ -43,6 +41,9 @@ def read_config(folder: Path) -> tuple[Any, dict[str, Any]]:
         )
     if quantization and "expert_dtype" in entries:
         quantization.setdefault("expert_dtype", entries.pop("expert_dtype"))
+    # Release 0.1 put its guard here, where `config.save_pretrained` would drop it.
+    if entries.pop("transformers_weights", None) and quantization.get("transform_config"):
+        quantization = guarded(quantization)
     with tempfile.TemporaryDirectory() as clean:
         (Path(clean) / CONFIG).write_text(json.dumps(entries))
         try:

@@ -6,7 +6,8 @@ floats, so a quantised matrix goes through as if it were that layer's `weight`.
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -64,16 +65,23 @@ def run_converter(
     return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
 
 
+class DiskNames(NamedTuple):
+    rename: Callable[
+        [Mapping[str, Tensor]], dict[str, Tensor]
+    ]  # names and fuses more tensors in the same way
+    tensors: dict[str, Tensor]
+    origins: dict[str, str]  # for each key on disk, one of the model's keys that it was made of
+
+
 def to_disk(
-    model: Any, tensors: dict[str, Tensor], tied: dict[str, Tensor], settings: Mapping[str, object]
-) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The tensors and their tied twins, as `save_pretrained` would name and fuse them.
+    model: Any, conversions: list[Any] | None, tensors: dict[str, Tensor], settings: Mapping[str, object]
+) -> DiskNames:
+    """The tensors as `save_pretrained` would name and fuse them, given the conversions that loaded the model.
 
     `settings` has an entry for each quantised key. What cannot be fused, such as a quantised layer with a
     float one, keeps the model's own names, which `from_pretrained` also accepts. So does everything, if the
     usual names would not lead back.
     """
-    conversions = getattr(model, "_weight_conversions", None)
     if conversions is None:
         mapping = get_model_conversion_mapping(model, add_legacy=False)
         conversions = [each for each in mapping if not isinstance(each, PrefixChange)]
@@ -83,15 +91,16 @@ def to_disk(
         for each in conversions
         if not isinstance(each, WeightConverter) or _can_undo(each, tensors, settings)
     ]
-    on_disk = dict(revert_weight_conversion(shell, tensors))
+    on_disk, origins = dict(revert_weight_conversion(shell, tensors)), {}
     prefix = model.base_model_prefix
     for key, route in routes_into(tensors, prefix, get_model_conversion_mapping(model), on_disk).items():
         # Experts' converters lead to a bank, which is stored here as its separate matrices.
         spellings = (route.renamed, f"{prefix}.{route.renamed}", route.renamed.removeprefix(f"{prefix}."))
         back = route.target or next((each for each in spellings if each in tensors), None)
         if back is None or (back in settings and not key.endswith(".weight")):
-            return dict(tensors), tied
-    return on_disk, revert_weight_conversion(shell, tied)
+            return DiskNames(dict, dict(tensors), {key: key for key in tensors})
+        origins[key] = back
+    return DiskNames(partial(revert_weight_conversion, shell), on_disk, origins)
 
 
 def _can_undo(converter: Any, keys: Iterable[str], settings: Mapping[str, object]) -> bool:

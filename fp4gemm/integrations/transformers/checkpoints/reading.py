@@ -32,8 +32,9 @@ from fp4gemm.nn.selection import why_no_counterpart
 
 # Calibration for activations or the KV cache. Our precisions find their scales as they run.
 _ACTIVATION_SCALES = tuple(
-    f".{what}_{kind}"
+    f".{what}{joint}{kind}"
     for what in ("input", "output", "q", "k", "v", "prob_output")
+    for joint in ("_", "_quantizer.")
     for kind in ("scale", "zero_point")
 )
 Parts = tuple[Tensor, ...]  # codes and scales, or one tensor of floats
@@ -99,7 +100,7 @@ class Reader:
             if not self.scheme.rotation_of(
                 [MATRIX_KEY.sub("", each) for each in (key, self.routes[key].renamed)]
             ):
-                raise ValueError(f"it has a rotation, {key}, that its transform_config does not describe")
+                raise ValueError(f"it has a rotation, {key}, that its quantization_config does not describe")
             if not torch.equal(self.tensors[key].float(), hadamard_matrix()):
                 raise ValueError(
                     f"{key} is not Sylvester's Hadamard matrix of size {BLOCK}, our one rotation"
@@ -136,9 +137,8 @@ class Reader:
             raise ValueError(f"the tensor {matrix.scales} is missing")
         self.expanded.append(matrix.name)
         self._refuse_strays(matrix)
-        return Supply(
-            lambda: (rotate_blocks(matrix.expanded(self.tensors, self.scheme.fp8_block), rotation),)
-        )
+        block = self.scheme.fp8_block_of(self._names(key))
+        return Supply(lambda: (rotate_blocks(matrix.expanded(self.tensors, block), rotation),))
 
     def _refuse_strays(self, matrix: StoredMatrix) -> None:
         for part in ("weight_global_scale", "weight_scale_2", "weight_zero_point", "weight_g_idx"):

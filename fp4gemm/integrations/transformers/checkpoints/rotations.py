@@ -1,4 +1,4 @@
-"""Block rotations in compressed-tensors' terms: its `transform_config`, and how its entries name layers."""
+"""Block rotations in a checkpoint: compressed-tensors' `transform_config`, and Quark's `algo_config`."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,23 +12,26 @@ from fp4gemm.format.rounding import BLOCK
 
 # A layer's name on disk, then the names that it gets on its way into the model. A config may use any.
 Names = Sequence[str]
-# The matrix that rotates a layer's input is stored under that layer, as `<group>_input.weight`.
-MATRIX_KEY = re.compile(r"\.\w+_input\.weight$")
-OUR_MATRIX = "v_input.weight"
-# transformers ignores `transform_config`, and would run rotated weights on plain inputs. It reads its
-# weights' file name from this entry of config.json, which no other loader does, and so shows this sentence.
-TRANSFORMERS_GUARD = {
-    "transformers_weights": "this checkpoint's weights are rotated, which transformers' own loader would "
-    "ignore. Open it with fp4gemm.nn.load, or pass config=fp4gemm.nn.load_config(...)"
-}
-
+# The matrix that rotates a layer's input is stored under that layer, by compressed-tensors or by Quark.
+MATRIX_KEY = re.compile(r"\.(\w+_input\.weight|input_rotation)$")
+_ONE_EXPERT = re.compile(r"(.*\bexperts)\.\d+\.\w+")
 _FOLDED_INTO_WEIGHTS = ("weight_input", "weight_output")
 _OURS = {"type": "hadamard", "head_dim": BLOCK, "randomize": False, "requires_grad": False}
 
 
 def hadamard_matrix() -> Tensor:
-    """Of ones and minus ones, as compressed-tensors stores it."""
+    """Of ones and minus ones, as checkpoints store it."""
     return rotate_blocks(torch.eye(BLOCK, device="cpu"), BLOCK).sign()
+
+
+def rotation_tensors(format: str, rotated: Iterable[str]) -> dict[str, Tensor]:
+    """What is stored beside the rotated matrices of these names."""
+    names, matrix = list(rotated), hadamard_matrix()
+    if format != "quark":
+        return {f"{name}.v_input.weight": matrix.bfloat16() for name in names}
+    # vLLM cannot rotate experts' inputs, and says so if the layer as a whole has a matrix.
+    names += [found[1] for name in names if (found := _ONE_EXPERT.fullmatch(name))]
+    return {f"{name}.input_rotation": matrix.to(torch.int8) for name in dict.fromkeys(names)}
 
 
 def targeted(targets: Iterable[str]) -> Callable[[Names], str | None]:
@@ -67,8 +70,27 @@ def read_rotations(config: Mapping[str, Any] | None) -> Callable[[Names], int | 
     return rotation_of
 
 
-def _listed(targets: str | list[str] | None) -> list[str]:
-    return [targets] if isinstance(targets, str) else targets or []
+def read_quark_rotations(algorithms: Any) -> Callable[[Names], int | None]:
+    rotated: set[str] = set()
+    for algorithm in _listed(algorithms):
+        if algorithm.get("name") != "quarot" and not any(
+            map(algorithm.get, ("online_r1_rotation", "r3", "r4"))
+        ):
+            continue
+        online = algorithm.get("online_config") or {}
+        others = algorithm.get("r3") or algorithm.get("trainable") or online.get("use_input_prescale")
+        if others or algorithm.get("rotation_size") != BLOCK or not online.get("online_rotation_layers"):
+            raise ValueError(
+                "algo_config rotates activations at run time in a way that fp4gemm does not. It applies a "
+                f"Hadamard matrix with rotation_size={BLOCK} to the inputs of online_rotation_layers"
+            )
+        rotated.update(online["online_rotation_layers"])
+    rotated |= {found[1] for name in rotated if (found := _ONE_EXPERT.fullmatch(name))}
+    return lambda names: None if rotated.isdisjoint(names) else BLOCK
+
+
+def _listed(entries: Any) -> list[Any]:
+    return [entries] if isinstance(entries, str | dict) else entries or []
 
 
 def _check_supported(where: str, group: Mapping[str, Any], location: object, targets: list[str]) -> None:
@@ -89,3 +111,9 @@ def write_rotations(ignore: list[str]) -> dict[str, Any]:
         for location, inverse in (("input", False), ("weight_input", True))
     ]
     return {"config_groups": {"v": {**_OURS, "apply": apply, "precision": "torch.float32"}}}
+
+
+def write_quark_rotations(rotated: list[str]) -> list[dict[str, Any]]:
+    online = {"shared_parallel": None, "online_rotation_layers": rotated}
+    algorithm = {"name": "rotation", "scaling_layers": {}, "online_r1_rotation": True, "rotation_size": BLOCK}
+    return [algorithm | {"online_config": online}]

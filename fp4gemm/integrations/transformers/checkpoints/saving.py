@@ -12,10 +12,19 @@ import transformers
 from torch import Tensor, nn
 
 from fp4gemm.format.tensor import describe
-from fp4gemm.integrations.transformers.checkpoints.describing import config_entries, dense_names
-from fp4gemm.integrations.transformers.checkpoints.folders import CONFIG, read_json, replacing
-from fp4gemm.integrations.transformers.checkpoints.schemes import FORMATS
-from fp4gemm.integrations.transformers.checkpoints.writing import Layers, stored_tensors
+from fp4gemm.integrations.transformers.checkpoints.describing import (
+    choose_format,
+    config_entries,
+    dense_names,
+)
+from fp4gemm.integrations.transformers.checkpoints.folders import (
+    CONFIG,
+    TOKENIZER_FILES,
+    read_json,
+    replacing,
+)
+from fp4gemm.integrations.transformers.checkpoints.rotations import rotation_tensors
+from fp4gemm.integrations.transformers.checkpoints.writing import Layers, setting_of, stored_tensors
 from fp4gemm.nn.modules import MXFP4Experts, MXFP4Linear
 
 
@@ -32,12 +41,12 @@ def save(
     Args:
         model: a transformers model with MXFP4 layers.
         folder: where it goes. Files there that are no part of a checkpoint are kept.
-        format: "compressed-tensors", "quark" or "gpt-oss". The default is the first, but for a GPT-OSS
-            model with no rotation its own format where that can hold it, and otherwise Quark's.
+        format: "quark", "compressed-tensors" or "gpt-oss". The default is the first, or GPT-OSS's own
+            format where that can hold the model.
         tokenizer: a tokenizer or processor to save with it.
         max_shard_size: the most that one file holds, in bytes or as in "5GB".
     """
-    with replacing(Path(folder).expanduser()) as staging:
+    with replacing(Path(folder).expanduser(), () if tokenizer is None else TOKENIZER_FILES) as staging:
         write_checkpoint(model, staging, format, max_shard_size)
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
@@ -77,10 +86,13 @@ def write_checkpoint(
 ) -> None:
     """`given` has values to use for the model's float tensors, and `extra` tensors to store as they are."""
     layers = _checked_layers(model)
-    format = _checked_format(format, model, layers)
-    tensors, tied, settings = stored_tensors(model, layers, format, given or {})
+    settings = {name: setting_of(layer) for name, layer in layers.items()}
+    format = choose_format(format, model, settings)
+    conversions = getattr(model, "_weight_conversions", None)
+    tensors, tied, stored = stored_tensors(model, conversions, layers, format, given or {})
     tensors.update(extra or {})
-    entries = config_entries(format, layers, settings, dense_names(model, tensors, tied))
+    entries = config_entries(format, model, settings, stored, dense_names(model, layers, tensors, tied))
+    tensors |= rotation_tensors(format, (name for name, each in stored.items() if each.rotation))
     _write_files(model, folder, tensors, entries, max_shard_size)
 
 
@@ -100,25 +112,6 @@ def _checked_layers(model: Any) -> Layers:
             f"{adapted[0]} has an adapter; save that with PEFT, or call merge_and_unload() first"
         )
     return layers
-
-
-def _checked_format(format: str | None, model: Any, layers: Layers) -> str:
-    rotated, is_gpt_oss = (
-        any(layer.rotation for layer in layers.values()),
-        model.config.model_type == "gpt_oss",
-    )
-    native = is_gpt_oss and all(
-        isinstance(layer, MXFP4Experts) and layer.precision == "a16w4" for layer in layers.values()
-    )
-    if format is None:
-        return "compressed-tensors" if rotated or not is_gpt_oss else "gpt-oss" if native else "quark"
-    if format not in FORMATS:
-        raise ValueError(f"format is {format!r}; it must be 'compressed-tensors', 'quark' or 'gpt-oss'")
-    if rotated and format != "compressed-tensors":
-        raise ValueError(f"the {format} format cannot hold a rotation; use 'compressed-tensors'")
-    if format == "gpt-oss" and not native:
-        raise ValueError("the gpt-oss format holds only a GPT-OSS model's experts, in a16w4; use 'quark'")
-    return format
 
 
 def _write_files(

@@ -1,23 +1,26 @@
-"""The `quantization_config` of each checkpoint format: reading one into settings, and writing one."""
+"""Reads the `quantization_config` of each checkpoint format."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from glob import escape
 from typing import Any, NamedTuple
 
 from fp4gemm.format.rounding import DEFAULT_ROUNDING, Rounding
-from fp4gemm.integrations.transformers.checkpoints.rotations import Names, read_rotations, targeted
+from fp4gemm.integrations.transformers.checkpoints.rotations import (
+    Names,
+    read_quark_rotations,
+    read_rotations,
+    targeted,
+)
 
 Json = Mapping[str, Any]
 FORMATS = ("compressed-tensors", "quark", "gpt-oss")
 # A key of config.json, beside the format's own, for a rounding of activations that is not the usual one.
 ROUNDING_KEY = "fp4gemm_activation_rounding"
 
-_COMPRESSED_FORMAT = "mxfp4-pack-quantized"
-_COMPRESSED_MXFP4 = {"num_bits": 4, "type": "float", "group_size": 32, "strategy": "group", "symmetric": True}
-_QUARK_MXFP4 = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
+COMPRESSED_FORMAT = "mxfp4-pack-quantized"
+COMPRESSED_MXFP4 = {"num_bits": 4, "type": "float", "group_size": 32, "strategy": "group", "symmetric": True}
+QUARK_MXFP4 = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
 OVERRIDE_ADVICE = "; to run its weights anyway, pass precision='a16w4', 'a8w4' or 'a4w4'"
 
 
@@ -26,13 +29,21 @@ class Activations(NamedTuple):
     rounding: Rounding = DEFAULT_ROUNDING
 
 
+class Setting(NamedTuple):
+    """How a layer, or one stored matrix, is quantised."""
+
+    precision: str
+    rotation: int | None = None
+    rounding: Rounding = DEFAULT_ROUNDING
+
+
 class Scheme(NamedTuple):
     format: str
     # What the config says of a linear layer, or of one expert's projection.
     activations_of: Callable[[Names], Activations]
     rotation_of: Callable[[Names], int | None] = lambda names: None
-    # The rows and columns that share a scale in its FP8 weights, if it has any in blocks.
-    fp8_block: Sequence[int] | None = None
+    # The rows and columns that share a scale in an FP8 matrix, where the config says.
+    fp8_block_of: Callable[[Names], Sequence[int] | None] = lambda names: None
 
 
 def read_scheme(config: Json, precision: str | None, rounding: Json | None) -> Scheme:
@@ -41,19 +52,18 @@ def read_scheme(config: Json, precision: str | None, rounding: Json | None) -> S
     if method == "mxfp4":
         scheme = Scheme("gpt-oss", lambda names: override or Activations("a16w4"))
     elif method == "quark":
-        scheme = Scheme("quark", _read_quark(config, override))
+        scheme = _read_quark(config, override)
     elif method == "compressed-tensors":
-        activations_of = _read_compressed(config, override)
-        weights = (group["weights"] for group in (config.get("config_groups") or {}).values())
-        block = next(filter(None, (each.get("block_structure") for each in weights)), None)
-        scheme = Scheme(method, activations_of, read_rotations(config.get("transform_config")), block)
-    elif method == "fp8" and config.get("expert_dtype") == "fp4":
-        block = config.get("weight_block_size")
-        scheme = Scheme("deepseek", lambda names: override or Activations("a8w4"), fp8_block=block)
+        scheme = _read_compressed(config, override)
+    elif method == "auto-round":
+        scheme = _read_auto_round(config, override)
+    elif method == "fp8" and (config.get("expert_dtype") == "fp4" or config.get("store_dtype") == "mxfp4"):
+        activations, block = override or Activations("a8w4"), config.get("weight_block_size")
+        scheme = Scheme("deepseek", lambda names: activations, fp8_block_of=lambda names: block)
     else:
         raise ValueError(
-            f"its quant_method is {method!r}; fp4gemm reads 'mxfp4' (GPT-OSS), 'quark', "
-            "'compressed-tensors', and 'fp8' with expert_dtype 'fp4'"
+            f"its quant_method is {method!r}; fp4gemm reads 'mxfp4' (GPT-OSS), 'quark', 'auto-round', "
+            "'compressed-tensors', and 'fp8' with expert_dtype 'fp4' or store_dtype 'mxfp4'"
         )
     if not rounding:
         return scheme
@@ -68,6 +78,11 @@ def _is_fp8(spec: object) -> bool:
     return isinstance(spec, Mapping) and (
         (spec.get("num_bits"), spec.get("type")) == (8, "float") or str(spec.get("dtype")).startswith("fp8")
     )
+
+
+def _block_of(spec: Json) -> Sequence[int] | None:
+    group = spec.get("group_size")
+    return spec.get("block_structure") or spec.get("block_size") or ((1, group) if group else None)
 
 
 def _require(where: str, found: object, expected: Json, advice: str = "") -> None:
@@ -85,26 +100,28 @@ def _refuse(where: str, config: Json, keys: list[str], advice: str = "") -> None
             raise ValueError(f"{where} has a {key} entry, which fp4gemm does not apply{advice}")
 
 
-def _read_compressed(config: Json, override: Activations | None) -> Callable[[Names], Activations]:
+def _read_compressed(config: Json, override: Activations | None) -> Scheme:
     _refuse("quantization_config", config, ["sparsity_config"])
     if override is None:
         _refuse("quantization_config", config, ["kv_cache_scheme"], OVERRIDE_ADVICE)
     targets: dict[str, Activations] = {}
+    blocks: dict[str, Sequence[int] | None] = {}
     for label, group in (config.get("config_groups") or {}).items():
         if _is_fp8(group.get("weights")):
+            blocks |= dict.fromkeys(group.get("targets") or (), _block_of(group["weights"]))
             continue
         where, format = f"config_groups.{label}", group.get("format") or config.get("format")
-        _require(where, {"format": format}, {"format": _COMPRESSED_FORMAT})
-        _require(f"{where}.weights", group.get("weights"), _COMPRESSED_MXFP4)
+        _require(where, {"format": format}, {"format": COMPRESSED_FORMAT})
+        _require(f"{where}.weights", group.get("weights"), COMPRESSED_MXFP4)
         inputs = group.get("input_activations")
         precision = "a8w4" if _is_fp8(inputs) else "a4w4" if inputs else "a16w4"
         if override is None:
             _refuse(where, group, ["output_activations"], OVERRIDE_ADVICE)
             if precision == "a4w4":
-                expected = {**_COMPRESSED_MXFP4, "dynamic": True}
+                expected = {**COMPRESSED_MXFP4, "dynamic": True}
                 _require(f"{where}.input_activations", inputs, expected, OVERRIDE_ADVICE)
         targets |= dict.fromkeys(group.get("targets") or (), override or Activations(precision))
-    target_of = targeted(targets)
+    target_of, fp8_target_of = targeted(targets), targeted(blocks)
 
     def activations_of(names: Names) -> Activations:
         if target := target_of(names):
@@ -114,31 +131,31 @@ def _read_compressed(config: Json, override: Activations | None) -> Callable[[Na
             return answers.pop()
         raise ValueError(f"{names[0]} is quantised, but no entry of config_groups targets it")
 
-    return activations_of
+    def block_of(names: Names) -> Sequence[int] | None:
+        target = fp8_target_of(names)
+        return blocks[target] if target else next(filter(None, blocks.values()), None)
+
+    rotation_of = read_rotations(config.get("transform_config"))
+    return Scheme("compressed-tensors", activations_of, rotation_of, block_of)
 
 
-def _read_quark(config: Json, override: Activations | None) -> Callable[[Names], Activations]:
+def _read_quark(config: Json, override: Activations | None) -> Scheme:
     export = config.get("export") or {}
     _require("export", {"weight_format": "real_quantized", **export}, {"weight_format": "real_quantized"})
-    for algorithm in config.get("algo_config") or ():
-        if algorithm.get("name") == "quarot" or any(
-            algorithm.get(key) for key in ("online_r1_rotation", "r3", "r4")
-        ):
-            raise ValueError("algo_config rotates activations at run time, which fp4gemm does not do")
     if override is None:
         _refuse(
             "quantization_config", config, ["kv_cache_quant_config", "softmax_quant_spec"], OVERRIDE_ADVICE
         )
 
     def read(where: str, layer: Json) -> Activations | None:
-        if _is_fp8(layer.get("weight")):
+        if _is_fp8(weight := _only(layer.get("weight"))):
             return None
-        _require(f"{where}.weight", layer.get("weight"), _QUARK_MXFP4)
+        _require(f"{where}.weight", weight, QUARK_MXFP4)
         _refuse(where, layer, ["bias"])
         if override is not None:
             return override
         _refuse(where, layer, ["output_tensors"], OVERRIDE_ADVICE)
-        if not (inputs := layer.get("input_tensors")):
+        if not (inputs := _only(layer.get("input_tensors"))):
             return Activations("a16w4")
         if _is_fp8(inputs):
             return Activations("a8w4")
@@ -148,7 +165,7 @@ def _read_quark(config: Json, override: Activations | None) -> Callable[[Names],
             else "even"
         )
         expected = {
-            **_QUARK_MXFP4,
+            **QUARK_MXFP4,
             "is_dynamic": True,
             "round_method": "half_even",
             "scale_calculation_mode": rule,
@@ -156,93 +173,55 @@ def _read_quark(config: Json, override: Activations | None) -> Callable[[Names],
         _require(f"{where}.input_tensors", inputs, expected, OVERRIDE_ADVICE)
         return Activations("a4w4", Rounding(scale=rule))
 
-    by_name, by_type = (
-        {label: read(f"{key}.{label}", layer) for label, layer in (config.get(key) or {}).items()}
-        for key in ("layer_quant_config", "layer_type_quant_config")
-    )
+    by_name, by_type = (config.get(key) or {} for key in ("layer_quant_config", "layer_type_quant_config"))
+    for label, layer in (by_name | by_type).items():
+        read(f"the entry {label}", layer)
 
-    def usual() -> Activations | None:
-        return read("global_quant_config", config.get("global_quant_config") or {})
-
-    def activations_of(names: Names) -> Activations:
+    def entry_of(names: Names) -> Json:
         exact = (by_name[name] for name in names if name in by_name)
         matching = (by_name[each] for each in by_name if any(fnmatchcase(name, each) for name in names))
-        if found := next(exact, None) or next(matching, None) or by_type.get("Linear") or usual():
+        usual = by_type.get("Linear") or config.get("global_quant_config") or {}
+        return next(exact, None) or next(matching, None) or usual
+
+    def activations_of(names: Names) -> Activations:
+        if found := read("global_quant_config", entry_of(names)):
             return found
         raise ValueError(f"{names[0]} is stored in MXFP4, but the config says FP8")
 
+    def block_of(names: Names) -> Sequence[int] | None:
+        weight = _only(entry_of(names).get("weight"))
+        return _block_of(weight) if _is_fp8(weight) else None
+
     if not by_name and not by_type:
-        usual()
-    return activations_of
+        read("global_quant_config", entry_of([]))
+    return Scheme("quark", activations_of, read_quark_rotations(config.get("algo_config")), block_of)
 
 
-class Dense(NamedTuple):
-    """The names of what a checkpoint leaves in floats."""
-
-    matrices: list[str]
-    experts: list[str]
-
-    def as_targets(self) -> list[str]:
-        return self.matrices + [rf"re:{re.escape(name)}\..*" for name in self.experts]
+def _only(spec: Any) -> Any:
+    """Quark lists the stages of a quantiser, and may list a single one."""
+    return spec[0] if isinstance(spec, list) and len(spec) == 1 else spec
 
 
-def write_scheme(format: str, precisions: dict[str, str], dense: Dense) -> dict[str, Any]:
-    """`precisions` has each stored projection."""
-    if format == "gpt-oss":
-        return {"quant_method": "mxfp4", "modules_to_not_convert": dense.matrices + dense.experts}
-    usual = Counter(precisions.values()).most_common(1)[0][0]
-    others = {name: precision for name, precision in precisions.items() if precision != usual}
-    if format == "quark":
-        return {
-            "quant_method": "quark",
-            "quant_mode": "eager_mode",
-            "global_quant_config": _quark_layer(usual),
-            "layer_quant_config": {
-                escape(name): _quark_layer(precision) for name, precision in others.items()
-            },
-            "layer_type_quant_config": {},
-            "algo_config": None,
-            "exclude": dense.matrices + [f"{name}.*" for name in dense.experts],
-            "export": {"weight_format": "real_quantized", "pack_method": "reorder", "kv_cache_group": []},
-        }
-    groups = [_compressed_group(["Linear"], usual)]
-    for precision in sorted(set(others.values())):
-        groups.append(_compressed_group([name for name in others if others[name] == precision], precision))
-    return {
-        "quant_method": "compressed-tensors",
-        "format": _COMPRESSED_FORMAT,
-        "quantization_status": "compressed",
-        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-        "ignore": dense.as_targets(),
-    }
+def _read_auto_round(config: Json, override: Activations | None) -> Scheme:
+    """Its tensors are compressed-tensors'. `extra_config` has the fields in which some layers differ."""
+    _require("quantization_config", config, {"packing_format": "auto_round:llm_compressor"})
+    _refuse("quantization_config", config, ["rotation_config", "hadamard_config", "transform_config"])
+    extra = config.get("extra_config") or {}
 
+    def activations_of(names: Names) -> Activations:
+        exact = (extra[name] for name in names if name in extra)
+        matching = (extra[each] for each in extra if any(re.search(each, name) for name in names))
+        own: Json = next(exact, {}) or next(matching, {})
+        layer = {**config, **own}
+        weights = layer | {"data_type": str(layer.get("data_type"))[: len("mx_fp")]}
+        _require(names[0], weights, {"data_type": "mx_fp", "bits": 4, "group_size": 32})
+        bits, kind = layer.get("act_bits") or 16, str(layer.get("act_data_type"))
+        if override or bits == 16:
+            return override or Activations("a16w4")
+        if bits == 8 and "fp" in kind:
+            return Activations("a8w4")
+        inputs = layer | {"act_data_type": kind[: len("mx_fp")]}
+        _require(names[0], inputs, {"act_data_type": "mx_fp", "act_bits": 4}, OVERRIDE_ADVICE)
+        return Activations("a4w4", Rounding(scale="rceil" if "rceil" in kind else "floor"))
 
-def _compressed_group(targets: list[str], precision: str) -> Json:
-    weights = {**_COMPRESSED_MXFP4, "scale_dtype": "torch.uint8", "dynamic": False}
-    bits = {"a4w4": 4, "a8w4": 8}.get(precision)
-    inputs = {**weights, "num_bits": bits, "dynamic": True} if bits else None
-    return {"targets": targets, "format": _COMPRESSED_FORMAT, "weights": weights, "input_activations": inputs}
-
-
-def _quark_layer(precision: str) -> Json:
-    weight = {
-        **_QUARK_MXFP4,
-        "ch_axis": -1,
-        "is_dynamic": False,
-        "is_scale_quant": False,
-        "mx_element_dtype": None,
-        "observer_cls": "PerBlockMXObserver",
-        "round_method": "half_even",
-        "scale_calculation_mode": "even",
-        "scale_type": "float",
-        "symmetric": None,
-    }
-    dtype = {"a4w4": "fp4", "a8w4": "fp8_e4m3"}.get(precision)
-    inputs = {**weight, "dtype": dtype, "is_dynamic": True} if dtype else None
-    return {
-        "weight": weight,
-        "input_tensors": inputs,
-        "output_tensors": None,
-        "bias": None,
-        "target_device": None,
-    }
+    return Scheme("compressed-tensors", activations_of)

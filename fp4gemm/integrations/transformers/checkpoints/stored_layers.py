@@ -12,6 +12,10 @@ from fp4gemm.format.tensor import describe
 from fp4gemm.nn.fused_experts import EXPERT_NAMINGS
 
 CODES_KEY = {"compressed-tensors": "weight_packed", "quark": "weight", "deepseek": "weight"}
+_SCALES_KEYS = {
+    "quark": ["weight_scale", "weight_quantizer.scale"],
+    "deepseek": ["scale", "weight_scale_inv", "weight_scale"],
+}
 # One expert's projections: those that make up the first bank, then down.
 SEPARATE, NUMBERED = EXPERT_NAMINGS[:2]
 FUSED, UNGATED = ("gate_up_proj", "down_proj"), ("up_proj", "down_proj")
@@ -56,13 +60,16 @@ class StoredMatrix:
         scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
         scales = scales.reshape(-1, 1) if scales.dim() < 2 else scales
         counts = tuple(scales.shape[-2:])
-        if not block or tuple(map(ceil_div, values.shape[-2:], block)) != counts:
-            block, spare = zip(*map(divmod, values.shape[-2:], counts), strict=True)
-            if any(spare):
-                raise ValueError(
-                    f"{self.scales} has shape {list(counts)}, which does not divide {self.codes}"
-                )
-        for dim, size in zip((-2, -1), block or (), strict=True):
+        n, k = values.shape[-2:]
+        # Blocks of many sizes give the same counts, so the size is never worked out from them.
+        sizes = [*([block] if block else [(1, BLOCK)]), (n, k), (1, k)]
+        fitting = next((each for each in sizes if tuple(map(ceil_div, (n, k), each)) == counts), None)
+        if fitting is None:
+            stated = f"blocks of {list(block)}" if block else "a config that states no block size"
+            raise ValueError(
+                f"{self.scales} has shape {list(counts)}, which does not fit {[n, k]} with {stated}"
+            )
+        for dim, size in zip((-2, -1), fitting, strict=True):
             scales = scales.repeat_interleave(size, dim).narrow(dim, 0, values.shape[dim])
         return values.mul_(scales)
 
@@ -85,9 +92,6 @@ def find_matrices(format: str, tensors: Mapping[str, Tensor]) -> dict[str, Store
 
 def matrix_named(format: str, name: str, tensors: Mapping[str, Tensor]) -> StoredMatrix:
     is_fp8 = f"{name}.weight" in tensors and tensors[f"{name}.weight"].dtype in _FP8
-    scales = [
-        f"{name}.{each}"
-        for each in (("scale", "weight_scale_inv") if format == "deepseek" else ("weight_scale",))
-    ]
+    scales = [f"{name}.{each}" for each in _SCALES_KEYS.get(format, ["weight_scale"])]
     codes = f"{name}.{'weight' if is_fp8 else CODES_KEY[format]}"
     return StoredMatrix(name, codes, next((key for key in scales if key in tensors), scales[0]), is_fp8)

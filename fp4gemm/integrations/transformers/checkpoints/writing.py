@@ -11,7 +11,7 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from fp4gemm.format.rounding import BLOCK
 from fp4gemm.integrations.transformers.checkpoints.names import to_disk
-from fp4gemm.integrations.transformers.checkpoints.rotations import OUR_MATRIX, hadamard_matrix
+from fp4gemm.integrations.transformers.checkpoints.schemes import Setting
 from fp4gemm.integrations.transformers.checkpoints.stored_layers import (
     CODES_KEY,
     FUSED,
@@ -23,42 +23,38 @@ from fp4gemm.nn.fused_experts import interleave
 from fp4gemm.nn.modules import MXFP4Experts, MXFP4Linear
 
 Layers = dict[str, MXFP4Linear | MXFP4Experts]
-Setting = tuple[str, int | None]  # precision and rotation
 
 
 class Stored(NamedTuple):
     tensors: dict[str, Tensor]
     tied: dict[str, Tensor]  # left out, as each is another tensor's twin
-    settings: dict[str, Setting]  # for each MXFP4 matrix, by its name on disk and by its name in the model
+    settings: dict[str, Setting]  # for each MXFP4 matrix, by its name on disk
 
 
-def stored_tensors(model: Any, layers: Layers, format: str, given: Mapping[str, Tensor]) -> Stored:
-    tensors, settings = _float_tensors(model, layers, given), dict[str, Setting]()
-    naming, kinds = (
-        _expert_naming(format, model),
-        list({(each.precision, each.rotation) for each in layers.values()}),
-    )
+def setting_of(layer: MXFP4Linear | MXFP4Experts) -> Setting:
+    return Setting(layer.precision, layer.rotation, layer.rounding)
+
+
+def stored_tensors(
+    model: Any, conversions: list[Any] | None, layers: Layers, format: str, given: Mapping[str, Tensor]
+) -> Stored:
+    tensors, scales, settings = _float_tensors(model, layers, given), {}, {}
+    naming = expert_naming(format, model)
     for name, layer in layers.items():
-        for key, parts in _stored_parts(format, naming, name, layer):
+        for key, parts in stored_parts(format, naming, name, layer):
+            # A copy, as safetensors refuses tensors that share memory.
+            tensors[key] = _own(parts[0])
             if len(parts) == 2:
-                # Codes, scales and the index of their kind travel as one tensor through renaming and fusing.
-                settings[key] = layer.precision, layer.rotation
-                parts = (*parts, parts[0].new_full((len(parts[0]), 1), kinds.index(settings[key])))
-            tensors[key] = torch.cat(parts, -1)
+                scales[key], settings[key] = parts[1], setting_of(layer)
     kept = remove_tied_weights_from_state_dict(dict(tensors), model)
-    tensors, tied = to_disk(model, kept, {key: tensors[key] for key in tensors if key not in kept}, settings)
-    del kept
-
-    settings = {key.removesuffix(".weight"): setting for key, setting in settings.items()}
-    for key in [key for key in tensors if key.endswith(".weight") and tensors[key].dtype == torch.uint8]:
-        name, rows = key.removesuffix(".weight"), tensors.pop(key)
-        blocks = rows.shape[1] // (BLOCK // 2 + 1)
-        data, scales, kind = rows.split([blocks * BLOCK // 2, blocks, 1], 1)
-        tensors[f"{name}.{CODES_KEY[format]}"], tensors[f"{name}.weight_scale"] = _own(data), _own(scales)
-        _, rotation = settings[name] = kinds[int(kind[0])]
-        if rotation:
-            tensors[f"{name}.{OUR_MATRIX}"] = hadamard_matrix().bfloat16()
-    return Stored(tensors, tied, settings)
+    # Codes and scales each take the way that the float weight would.
+    rename, on_disk, origins = to_disk(model, conversions, kept, settings)
+    stored = {}
+    for key, matrix_scales in rename(scales).items():
+        name = key.removesuffix(".weight")
+        on_disk[f"{name}.{CODES_KEY[format]}"] = on_disk.pop(key).contiguous()
+        on_disk[f"{name}.weight_scale"], stored[name] = _own(matrix_scales), settings[origins[key]]
+    return Stored(on_disk, rename({key: tensors[key] for key in tensors if key not in kept}), stored)
 
 
 def _float_tensors(model: Any, layers: Layers, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -75,14 +71,14 @@ def _float_tensors(model: Any, layers: Layers, given: Mapping[str, Tensor]) -> d
     }
 
 
-def _expert_naming(format: str, model: Any) -> tuple[str, ...]:
+def expert_naming(format: str, model: Any) -> tuple[str, ...]:
     if model.config.model_type == "gpt_oss" and format != "compressed-tensors":
         return FUSED
     patterns = [pattern for each in get_model_conversion_mapping(model) for pattern in each.source_patterns]
     return NUMBERED if any("experts.*.w1." in pattern for pattern in patterns) else SEPARATE
 
 
-def _stored_parts(
+def stored_parts(
     format: str, naming: tuple[str, ...], name: str, layer: MXFP4Linear | MXFP4Experts
 ) -> Iterator[tuple[str, tuple[Tensor, ...]]]:
     """On the CPU: a matrix's codes and scales under its float key, or one tensor to store as it is."""
@@ -117,5 +113,4 @@ def _named(name: str, parts: list[Tensor]) -> Iterator[tuple[str, tuple[Tensor, 
 
 
 def _own(tensor: Tensor) -> Tensor:
-    """safetensors refuses tensors that share memory."""
     return tensor.clone(memory_format=torch.contiguous_format)
