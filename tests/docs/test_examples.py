@@ -99,5 +99,5 @@ def test_links_and_inline_commands_lead_somewhere(page):
 @pytest.mark.parametrize("mark", ["", "<!-- not run: needs a GPU -->"])
 def test_a_broken_example_fails(language, code, mark, reader, tmp_path):
     (page := tmp_path / "page.md").write_text(f"Text.\n\n{mark}\n```{language}\n{code}\n```\n")
-    with pytest.raises(Exception, match="quantise|rotate|ColumnWise|explian|simulated|gone"):
+    with pytest.raises(Exception, match=r"quantise|rotate|ColumnWise|explian|simulated|gone"):
         check_unrun(*examples_of(page)) if mark else check_page(page)
