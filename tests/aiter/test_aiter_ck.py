@@ -166,15 +166,24 @@ def test_a_kernel_must_suit_block_m():
 
 SMALL, W32, W64, W128 = "64x32x32x128_1x1", *stand_in.WIDE
 # Tokens, experts and I, with the block_m and stages that leaderboard entries chose there.
+# Where they chose SMALL for stage 2 at I = 512 it races, and W32 stands in its place.
 ENTRANTS = [
     (16, 257, 256, [(32, SMALL, SMALL)]),
     (128, 257, 256, [(32, SMALL, SMALL), (32, W32, SMALL)]),
     (512, 257, 256, [(32, SMALL, SMALL), (32, W32, SMALL)]),
-    (16, 33, 512, [(32, SMALL, SMALL), (32, W32, SMALL)]),
-    (128, 33, 512, [(32, SMALL, SMALL), (32, W32, SMALL), (64, W64, W64)]),
-    (512, 33, 512, [(32, W32, SMALL), (64, W64, W64), (64, W64, FLYDSL_REDUCE), (128, W128, W128)]),
+    (16, 33, 512, [(32, SMALL, W32), (32, W32, W32)]),
+    (128, 33, 512, [(32, SMALL, W32), (32, W32, W32), (64, W64, W64)]),
+    (512, 33, 512, [(32, W32, W32), (64, W64, W64), (64, W64, FLYDSL_REDUCE), (128, W128, W128)]),
     (512, 33, 2048, [(128, W128, W128)]),
 ]
+
+
+def test_the_small_down_kernel_is_neither_the_default_nor_accepted_where_it_races():
+    small = Choice("aiter_ck", {"stage2": SMALL})
+    assert fp4gemm.resolve(replace(PROBLEM, m=16, n=256), "gfx950", route=small).config["stage2"] == SMALL
+    assert fp4gemm.resolve(replace(PROBLEM, m=16), "gfx950", route="aiter_ck").config["stage2"] == W32
+    with pytest.raises(ValueError, match=f"I is 512.*before its loads have landed. Use {W32}"):
+        fp4gemm.resolve(PROBLEM, "gfx950", route=small)
 
 
 @pytest.mark.parametrize(("tokens", "experts", "inter", "chosen"), ENTRANTS)

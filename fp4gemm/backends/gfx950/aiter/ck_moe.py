@@ -15,6 +15,8 @@ AITER_MOE_ROUNDING = Rounding(scale="even", ties="away")
 _AITER_MOST_SLOTS = 32
 # Each stage's kernels, with the block_m that they are built for. A CK tile is threads x M x N x K _ waves.
 _CK_SMALL = "64x32x32x128_1x1"
+# As stage 2, it reads LDS that its loads are still filling once it has more than one step of K.
+_CK_SMALL_LONGEST_K = 256
 _CK_WIDE = {block_m: f"256x{block_m}x128x128_1x4" for block_m in (32, 64, 128)}
 _CK_STAGE1 = {_CK_SMALL: 32} | {tile: block_m for block_m, tile in _CK_WIDE.items()}
 AITER_STAGE_KERNELS = {
@@ -36,6 +38,17 @@ _ENTRANTS_STAGES = {
 }
 
 
+def _stage_pairs(block_m: int, problem: MoeProblem) -> list[tuple[str, str]]:
+    return [
+        (stage1, _CK_WIDE[block_m] if _races(stage2, problem) else stage2)
+        for stage1, stage2 in _ENTRANTS_STAGES[block_m]
+    ]
+
+
+def _races(stage2: str, problem: MoeProblem) -> bool:
+    return stage2 == _CK_SMALL and problem.n > _CK_SMALL_LONGEST_K
+
+
 def _aiter_ck_limits(problem: MoeProblem, target: Target) -> str | None:
     if problem.top_k > (most := min(problem.experts, _AITER_MOST_SLOTS)):
         return f"top_k is {problem.top_k}; with {problem.experts} experts this route takes at most {most}"
@@ -48,7 +61,7 @@ def _complete_aiter_ck(given: Config, problem: MoeProblem, target: Target) -> Co
     load = problem.m * problem.top_k / problem.experts
     implied = (kernels[given[stage]] for stage, kernels in AITER_STAGE_KERNELS.items() if stage in given)
     block_m = given.get("block_m") or next(implied, 32 if load <= 32 else 64 if load <= 64 else 128)
-    stage1, stage2 = _ENTRANTS_STAGES[block_m][0]
+    stage1, stage2 = _stage_pairs(block_m, problem)[0]
     return {"block_m": block_m, "stage1": stage1, "stage2": stage2, "sorting": "opus", **given}
 
 
@@ -58,13 +71,18 @@ def _aiter_ck_rejects(config: Config, problem: MoeProblem, target: Target) -> st
             return (
                 f"{stage} {config[stage]} works on blocks of {rows} rows, and block_m is {config['block_m']}"
             )
+    if _races(config["stage2"], problem):
+        return (
+            f"I is {problem.n}; above {_CK_SMALL_LONGEST_K}, stage2 {_CK_SMALL} reads LDS before its loads "
+            f"have landed. Use {_CK_WIDE[32]}"
+        )
     return None
 
 
 def _aiter_ck_candidates(problem: MoeProblem, target: Target) -> Iterator[Config]:
     for sorting in ("opus", "classic"):
-        for block_m, pairs in _ENTRANTS_STAGES.items():
-            for stage1, stage2 in pairs:
+        for block_m in _ENTRANTS_STAGES:
+            for stage1, stage2 in _stage_pairs(block_m, problem):
                 yield {"block_m": block_m, "stage1": stage1, "stage2": stage2, "sorting": sorting}
 
 
