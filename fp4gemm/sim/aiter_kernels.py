@@ -23,13 +23,19 @@ def fetch_aiter_kernels(folder: str | os.PathLike[str]) -> Path:
         return folder
     folder.mkdir(parents=True, exist_ok=True)
     # Staged beside the result, so that each file appears whole even when several processes fetch at once.
-    with tempfile.TemporaryDirectory(dir=folder) as staging:
-        requirements = Path(staging, "requirements.txt")
-        requirements.write_text(_REQUIREMENT, encoding="utf-8")
-        options = ("--no-deps", "--only-binary=:all:", "--requirement", requirements, "--dest", staging)
-        run_tool(sys.executable, "-m", "pip", "download", *options)
-        with zipfile.ZipFile(next(Path(staging).glob("*.whl"))) as wheel:
-            for member in map(PurePosixPath, wheel.namelist()):
-                if member.match(_MEMBERS):
-                    os.replace(wheel.extract(str(member), staging), folder / member.name)
+    with (
+        tempfile.TemporaryDirectory(dir=folder) as staging,
+        zipfile.ZipFile(download_wheel(staging)) as wheel,
+    ):
+        for member in map(PurePosixPath, wheel.namelist()):
+            if member.match(_MEMBERS):
+                os.replace(wheel.extract(str(member), staging), folder / member.name)
     return folder
+
+
+def download_wheel(folder: str) -> Path:
+    requirements = Path(folder, "requirements.txt")
+    requirements.write_text(_REQUIREMENT, encoding="utf-8")
+    options = ("--no-deps", "--only-binary=:all:", "--requirement", requirements, "--dest", folder)
+    run_tool(sys.executable, "-m", "pip", "download", *options)
+    return next(Path(folder).glob("*.whl"))

@@ -3,15 +3,13 @@
 import functools
 import re
 import struct
-import tempfile
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from fp4gemm.sim.decode import Line, parse_listing
-from fp4gemm.sim.toolchain import find_tool, run_tool
+from fp4gemm.sim.toolchain import find_tool, run_tool, saved
 
 _SYMBOL = re.compile(r"^\s*\d+: ([0-9a-f]{16})\s+\d+ (FUNC|OBJECT) .* (\S+)$", re.MULTILINE)
 _LOAD_SEGMENT = re.compile(r"^\s*LOAD\s+(0x\w+) (0x\w+) 0x\w+ (0x\w+)", re.MULTILINE)
@@ -31,10 +29,13 @@ class Descriptor:
     user_registers: dict[str, int]  # item -> its first register
     workgroup_id_registers: dict[int, int]  # axis -> register
     workitem_axes: int
+    mode: int  # the MODE register: how floats round and flush
 
     @classmethod
     def read(cls, image: bytes, address: int) -> "Descriptor":
-        lds, scratch, entry_offset, rsrc2, properties = struct.unpack_from("<II8xq28xIH", image, address)
+        lds, scratch, entry_offset, rsrc1, rsrc2, properties = struct.unpack_from(
+            "<II8xq24xIIH", image, address
+        )
         user_registers, register = {}, 0
         for bit, (item, size) in enumerate(_USER_REGISTERS.items()):
             if properties >> bit & 1:
@@ -44,7 +45,8 @@ class Descriptor:
         user_count = rsrc2 >> 1 & 31
         axes = [axis for axis in range(3) if rsrc2 >> (7 + axis) & 1]
         ids = {axis: user_count + position for position, axis in enumerate(axes)}
-        return cls(address + entry_offset, lds, scratch, user_registers, ids, (rsrc2 >> 11 & 3) + 1)
+        mode = rsrc1 >> 12 & 0xFF | (rsrc1 >> 21 & 1) << 8 | (rsrc1 >> 23 & 1) << 9
+        return cls(address + entry_offset, lds, scratch, user_registers, ids, (rsrc2 >> 11 & 3) + 1, mode)
 
 
 @dataclass(eq=False)
@@ -54,6 +56,8 @@ class Kernel:
     descriptor: Descriptor
     metadata: dict[str, Any] = field(repr=False)
     image: bytes = field(repr=False)  # the code object as loaded, where kernels find their constant tables
+    code_object: bytes = field(repr=False)
+    hip_source: str = field(default="", repr=False)
 
     @functools.cached_property
     def position_of(self) -> dict[int, int]:
@@ -69,9 +73,7 @@ class Kernel:
 @functools.cache
 def load_kernels(code_object: bytes) -> dict[str, Kernel]:
     """Every kernel of a code object, by symbol. An object is disassembled once in a process."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.co")
-        path.write_bytes(code_object)
+    with saved(code_object) as path:
         listing = run_tool(find_tool("llvm-objdump"), "-d", "-z", "--mcpu=gfx950", path)
         headers = run_tool(find_tool("llvm-readelf"), "--segments", "--dyn-syms", "--notes", path)
 
@@ -91,7 +93,7 @@ def load_kernels(code_object: bytes) -> dict[str, Kernel]:
         own = [line for line in lines if descriptor.entry <= line.address < end]
         while own[-1].mnemonic == "s_nop":  # padding
             own.pop()
-        kernels[name] = Kernel(name, own, descriptor, metadata, image)
+        kernels[name] = Kernel(name, own, descriptor, metadata, image, code_object)
     return kernels
 
 

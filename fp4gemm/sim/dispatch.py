@@ -37,6 +37,7 @@ class Dispatch:
         self.kernel, self.record, self.block = kernel, record, block
         self.memory = GlobalMemory()
         self.tensors: dict[int, torch.Tensor] = {}  # by device address
+        self._register_file = np.empty(0, np.uint32)
         self.image_base = self.memory.map_constant("the code object", kernel.image)
         self.pointers = {
             "arguments": self.memory.map_constant("the argument block", self._argument_block(arguments)),
@@ -82,6 +83,7 @@ class Dispatch:
         return struct.pack("<4x3H2x3I40x", *self.block, *threads)
 
     def start(self, workgroups: np.ndarray) -> Batch:
+        """A batch ends before the next starts, and hands on its registers' pages."""
         descriptor, resources = self.kernel.descriptor, self.record.resources
         per_workgroup = resources.waves_per_workgroup
         count = len(workgroups) * per_workgroup
@@ -90,7 +92,8 @@ class Dispatch:
         for item, pointer in self.pointers.items():
             if (register := descriptor.user_registers.get(item)) is not None:
                 scalar[:, register : register + 2] = pointer & 0xFFFFFFFF, pointer >> 32
-        workgroup_ids = np.unravel_index(np.repeat(workgroups, per_workgroup), self.record.grid, order="F")
+        numbers = np.repeat(workgroups, per_workgroup)
+        workgroup_ids = np.unravel_index(numbers, self.record.grid, order="F")
         for axis, register in descriptor.workgroup_id_registers.items():
             scalar[:, register] = workgroup_ids[axis]
 
@@ -99,7 +102,9 @@ class Dispatch:
         scalar[:, EXEC : EXEC + 2] = np.packbits(thread < threads, axis=1, bitorder="little").view(np.uint32)
         thread_ids = np.unravel_index(thread % threads, self.block, order="F")
 
-        vector = np.empty((2 * FIRST_AGPR, count, LANES), np.uint32)
+        if self._register_file.size < 2 * FIRST_AGPR * count * LANES:
+            self._register_file = np.empty(2 * FIRST_AGPR * count * LANES, np.uint32)
+        vector = self._register_file[: 2 * FIRST_AGPR * count * LANES].reshape(-1, count, LANES)
         for used in _vector_registers(self.kernel):
             vector[used] = _UNWRITTEN
         vector[0] = sum(thread_ids[axis] << (10 * axis) for axis in range(descriptor.workitem_axes))
@@ -107,7 +112,10 @@ class Dispatch:
         lds = LocalMemory(resources.lds_bytes, len(workgroups), per_workgroup)
         scratch = Bytes(np.full(count * LANES * resources.scratch_bytes, 0xFF, np.uint8))
         scc = np.zeros(count, bool)
-        return Batch(vector, scalar, scc, self.memory, lds, scratch, resources.scratch_bytes, self.image_base)
+        memories = self.memory, lds, scratch, resources.scratch_bytes
+        return Batch(
+            vector, scalar, scc, *memories, self.image_base, numbers, np.full(count, descriptor.mode)
+        )
 
 
 @functools.cache

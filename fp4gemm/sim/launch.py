@@ -30,8 +30,12 @@ def launch(
         )
     record = Launch(kernel.name, grid, resources)
     run.launches.append(record)
-    if run.clock:
-        record.trace = trace_launch(Dispatch(kernel, record, block, arguments), keep_tables=run.execute)
-        record.estimate = estimate_launch(record.trace)
-    if run.execute:
-        Dispatch(kernel, record, block, arguments).execute()
+    try:
+        if run.clock:
+            record.trace = trace_launch(Dispatch(kernel, record, block, arguments), keep_tables=run.execute)
+            record.estimate = estimate_launch(record.trace)
+        if run.execute:
+            Dispatch(kernel, record, block, arguments).execute()
+    except SimulationError as fault:
+        run.faults.append(fault)
+        raise

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from fp4gemm.sim.errors import OutOfBounds
+from fp4gemm.sim.loops import call_loop, dense
 from fp4gemm.sim.report import Traffic, extent
 
 Combine = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -23,21 +24,22 @@ class Bytes:
 
     def __init__(self, data: np.ndarray) -> None:
         self.data = data
-        self._views: dict[int, np.ndarray] = {}
-
-    def _items(self, width: int) -> np.ndarray:
-        if width not in self._views:
-            count = max(self.data.size - width + 1, 0)
-            self._views[width] = np.ndarray((count,), f"V{width}", self.data, strides=(1,))
-        return self._views[width]
 
     def read(self, offsets: np.ndarray, width: int) -> np.ndarray:
         """[n] offsets -> [n, width] bytes."""
-        return self._items(width)[offsets].view(np.uint8).reshape(-1, width)
+        items = self._gather(offsets, width, 0, None)
+        assert items is not None
+        return items
+
+    def _gather(
+        self, addresses: np.ndarray, width: int, base: int, lines: np.ndarray | None
+    ) -> np.ndarray | None:
+        items = np.empty((addresses.size, width), np.uint8)
+        memory = self.data, base, self.data.size, lines
+        return items if call_loop("gather", items, dense(addresses), len(items), width, *memory) else None
 
     def write(self, offsets: np.ndarray, items: np.ndarray) -> None:
-        width = items.shape[1]
-        self._items(width)[offsets] = np.ascontiguousarray(items).view(f"V{width}")[:, 0]
+        call_loop("scatter", self.data, dense(offsets), *items.shape, dense(items, np.uint8))
 
     def update(self, offsets: np.ndarray, operands: np.ndarray, width: int, combine: Combine) -> np.ndarray:
         """Atomics: lanes that share an offset take turns, in order. Returns what each lane found."""
@@ -64,8 +66,15 @@ class Region(Bytes):
         overhang = -self.data.size % _CACHE_LINE * bool(self._lines_read[-1:].any())
         return int(np.count_nonzero(self._lines_read)) * _CACHE_LINE - overhang
 
+    def load(self, addresses: np.ndarray, width: int) -> np.ndarray | None:
+        """Read and count an access. None if any of it lies outside the region."""
+        items = self._gather(addresses, width, self.base, self._lines_read)
+        if items is not None and self.traffic is not None:
+            self.traffic.read_by_width[width] += items.size
+        return items
+
     def offsets(self, addresses: np.ndarray, width: int, writing: bool) -> np.ndarray:
-        """Check an access and count it."""
+        """Check an access, and count a write."""
         offsets = addresses - self.base
         lowest, highest = int(offsets.min()), int(offsets.max())
         if lowest < 0 or highest + width > self.data.size:
@@ -73,15 +82,10 @@ class Region(Bytes):
                 f"{'write' if writing else 'read'} of {width} bytes at offset "
                 f"{lowest if lowest < 0 else highest} of {self.name}, which spans {self.data.size} bytes"
             )
-        if self.traffic is None:
-            if writing:
+        if writing:
+            if self.traffic is None:
                 raise OutOfBounds(f"write to {self.name}, which is read-only")
-        elif writing:
             self.traffic.written += width * offsets.size
-        else:
-            self.traffic.read_by_width[width] += width * offsets.size
-            self._lines_read[offsets // _CACHE_LINE] = True
-            self._lines_read[(offsets + width - 1) // _CACHE_LINE] = True
         return offsets
 
 
@@ -108,9 +112,13 @@ class GlobalMemory:
 
     def read(self, addresses: np.ndarray, width: int) -> np.ndarray:
         """[n] addresses -> [n, width] bytes."""
+        first = self.region_at(int(addresses[0])) if addresses.size else None
+        if first and (items := first.load(addresses, width)) is not None:
+            return items
         items = np.empty((addresses.size, width), np.uint8)
         for region, lanes in self._by_region(addresses):
-            items[lanes] = region.read(region.offsets(addresses[lanes], width, writing=False), width)
+            region.offsets(addresses[lanes], width, writing=False)
+            items[lanes] = region.load(addresses[lanes], width)
         return items
 
     def write(self, addresses: np.ndarray, items: np.ndarray) -> None:

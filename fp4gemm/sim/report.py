@@ -8,6 +8,7 @@ import torch
 
 from fp4gemm.sim.clock.estimate import Estimate, KernelEstimate
 from fp4gemm.sim.clock.records import Trace
+from fp4gemm.sim.errors import SimulationError
 from fp4gemm.sim.resources import InstructionCounts, Resources
 
 
@@ -83,6 +84,8 @@ class Run(_TrafficTotals):
     execute: bool = True
     launches: list[Launch] = field(default_factory=list)
     clock: bool = False
+    faults: list[SimulationError] = field(default_factory=list)  # what launches raised, even if it was caught
+    autotuned: bool = False  # `triton.autotune` chose a config, by estimate
 
     @property
     def estimate(self) -> Estimate:

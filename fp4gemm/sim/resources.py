@@ -9,6 +9,7 @@ from fp4gemm.sim.code_object import Kernel
 
 LDS_LIMIT = 160 * 1024
 COMPUTE_UNITS = 256
+DIES = 8  # XCDs, each with its own L2. Workgroups are dealt to them in turn
 
 
 class InstructionCounts(Counter[str]):

@@ -6,6 +6,8 @@ import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from fp4gemm.sim.errors import MissingTool
@@ -13,13 +15,15 @@ from fp4gemm.sim.errors import MissingTool
 OLDEST_LLVM = 22
 _NAME_SUFFIXES = [f"-{OLDEST_LLVM}", "", *(f"-{OLDEST_LLVM + newer}" for newer in range(1, 12))]
 
+HIP_SOURCE_NAME = "kernel.hip"
+
+_INCLUDE = Path(__file__).with_name("include")
 _HIP_OPTIONS = [
     *("-x", "hip", "--offload-arch=gfx950", "--cuda-device-only", "--no-gpu-bundle-output"),
     *("-nogpulib", "-nogpuinc", "-std=c++17", "-O3"),
-    # hiprtc defines these without a header.
-    *(f"-D__{space}__=__attribute__(({space}))" for space in ("global", "device", "shared", "constant")),
-    "-D__forceinline__=inline __attribute__((always_inline))",
-    "-D__launch_bounds__(threads,...)=__attribute__((amdgpu_flat_work_group_size(1,threads)))",
+    *("-fdeclspec", f"-I{_INCLUDE}", "-include", "hip/hip_runtime.h"),
+    *("-mllvm", "-amdgpu-function-calls=false"),  # the simulator has no calls
+    "-gline-tables-only",
 ]
 
 
@@ -51,13 +55,22 @@ def run_tool(*command: str | Path) -> str:
     return done.stdout
 
 
+@contextmanager
+def saved(code_object: bytes) -> Iterator[Path]:
+    """As a file, for a program to read."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.co")
+        path.write_bytes(code_object)
+        yield path
+
+
 @functools.cache
 def compile_hip(source: str, options: tuple[str, ...] = ()) -> bytes:
-    """Compile header-free HIP to a gfx950 code object."""
+    """Compile HIP, as hiprtc takes it, to a gfx950 code object."""
     clang = find_tool("clang")
     find_tool("ld.lld")  # clang links with it, and reports its absence obscurely
     with tempfile.TemporaryDirectory() as folder:
-        source_file, object_file = Path(folder, "kernel.hip"), Path(folder, "kernel.co")
+        source_file, object_file = Path(folder, HIP_SOURCE_NAME), Path(folder, "kernel.co")
         source_file.write_text(source, encoding="utf-8")
         run_tool(clang, *_HIP_OPTIONS, *options, source_file, "-o", object_file)
         return object_file.read_bytes()

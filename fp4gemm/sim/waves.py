@@ -25,6 +25,9 @@ class Batch:
     scratch: Bytes
     scratch_bytes: int  # for each lane
     image_base: int
+    workgroups: np.ndarray  # [waves]: the number of each one's workgroup in the grid
+    modes: np.ndarray  # [waves]: the MODE register
+    timer: int = 0
 
 
 class Waves:
@@ -132,13 +135,14 @@ class Waves:
 
 def select(values: np.ndarray, lanes: np.ndarray | None) -> np.ndarray:
     """[waves, 64, ...] -> [n, ...] for the chosen lanes; None chooses all."""
-    return values.reshape(-1, *values.shape[2:]) if lanes is None else values[lanes]
+    flat = values.reshape(-1, *values.shape[2:])
+    return flat if lanes is None else flat.compress(lanes.ravel(), axis=0)
 
 
 def expand(items: np.ndarray, lanes: np.ndarray | None) -> np.ndarray:
-    """The inverse of `select`, with zeros in the other lanes."""
+    """The inverse of `select` for [n, width] bytes, with zeros in the other lanes."""
     if lanes is None:
         return items.reshape(-1, LANES, *items.shape[1:])
     values = np.zeros((*lanes.shape, *items.shape[1:]), items.dtype)
-    values[lanes] = items
+    Bytes(values.reshape(-1)).write(np.flatnonzero(lanes) * items.shape[1], items)
     return values

@@ -120,7 +120,7 @@ def test_hip_kernels_are_called_as_torchs_are():
             kernel(grid=(0, 1, 1), args=[out, 1, 2.0])
         with pytest.raises(sim.SimulationError, match="bytes of LDS"):
             kernel(args=[out, 1, 2.0], shared_mem=sim.LDS_LIMIT + 1)
-        with pytest.raises(ValueError, match=r"no extern .* kernel absent"):
+        with pytest.raises(ValueError, match=r"no kernel absent"):
             torch.cuda._compile_kernel(HIP_SOURCE, "absent")
         with pytest.raises(RuntimeError, match="unknown type name 'nonsense'"):
             torch.cuda._compile_kernel("nonsense x;", "place")

@@ -16,6 +16,10 @@ KERNELS = Kernels(
             auto to = __builtin_amdgcn_make_buffer_rsrc(out, 0, n + 32, 0x20000);
             auto words = __builtin_amdgcn_raw_buffer_load_b128(from, 16 * THREAD, 0, 0);
             __builtin_amdgcn_raw_buffer_store_b128(words, to, 16 * THREAD, 0, 0);""",
+        "scalar offset": """
+            auto from = __builtin_amdgcn_make_buffer_rsrc(x, 0, 256, 0x20000);
+            u32 own = THREAD < 32 ? 4 * THREAD : 256;
+            out[THREAD] = __builtin_amdgcn_raw_buffer_load_b32(from, own, n, 0);""",
         "narrow": "out[THREAD] = ((i8*)x)[THREAD] + ((i16*)x)[THREAD] + ((u8*)x)[THREAD + 1];",
         "histogram": """
             __shared__ u32 bins[8];
@@ -49,6 +53,14 @@ def test_a_buffer_masks_dword_by_dword():
     run = KERNELS.launch("buffer", x, out, x.nbytes)
     assert out.tolist() == x.tolist() + [0] * 8 + [-1] * 223
     assert (run.bytes_read(x), run.bytes_written(out), run.bytes_read(out)) == (100, 132, 0)
+
+
+def test_an_access_that_only_its_scalar_offset_puts_out_of_range_is_an_error():
+    x, out = words(2**31, 128), words(1, 64)
+    KERNELS.launch("scalar offset", x, out, 128)
+    assert out.tolist() == x[32:64].tolist() + [0] * 32
+    with pytest.raises(sim.OutOfBounds, match=r"buffer_load.*only the scalar offset"):
+        KERNELS.launch("scalar offset", x, out, 132)
 
 
 def test_narrow_loads_extend_by_their_sign():

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fp4gemm.sim.clock.chip import DIES, L1_BYTES, L2_BYTES, LINE_BYTES
+from fp4gemm.sim.clock.chip import L1_BYTES, L2_BYTES, LINE_BYTES
 from fp4gemm.sim.clock.operations import Operation
 from fp4gemm.sim.clock.records import Transfer
 from fp4gemm.sim.memory import GlobalMemory
-from fp4gemm.sim.resources import COMPUTE_UNITS
+from fp4gemm.sim.resources import COMPUTE_UNITS, DIES
 from fp4gemm.sim.waits import Outstanding
 from fp4gemm.sim.waves import LANES, Waves
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 CYCLE_NS = 1 / 2.4
-DIES = 8  # XCDs, each with its own L2. Workgroups are dealt to them in turn
 SIMDS = 4  # in a compute unit
 SIMD_REGISTERS = 512  # for each lane, handed out in eights
 SIMD_WAVES = 8

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from fp4gemm.sim.clock.chip import CLOCK_ERRORS, CYCLE_NS, DIES, MI355X, SIMDS, Chip, ClockError
+from fp4gemm.sim.clock.chip import CLOCK_ERRORS, CYCLE_NS, MI355X, SIMDS, Chip, ClockError
 from fp4gemm.sim.clock.records import Stretch, Trace
 from fp4gemm.sim.clock.replay import Cause, Replay
-from fp4gemm.sim.resources import COMPUTE_UNITS
+from fp4gemm.sim.resources import COMPUTE_UNITS, DIES
 
 _DIE_UNITS = COMPUTE_UNITS // DIES
 _LARGEST_ERROR = max(CLOCK_ERRORS.values())

@@ -92,7 +92,8 @@ def _describe_scalar(line: Line, cycles: int) -> Operation:
         return Operation(line, Unit.WAIT, cycles * (1 + int(line.arguments, 0)))
     if line.mnemonic == "s_barrier":
         return Operation(line, Unit.BARRIER)
-    return Operation(line, Unit.SCALAR_MEMORY if "_load_" in line.mnemonic else Unit.SALU, cycles)
+    is_load = line.mnemonic.startswith(("s_load_", "s_buffer_load_", "s_mem"))
+    return Operation(line, Unit.SCALAR_MEMORY if is_load else Unit.SALU, cycles)
 
 
 def _mfma_cycles(instruction: Instruction) -> int:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from fp4gemm.sim.clock.caches import Footprints
-from fp4gemm.sim.clock.chip import DIES, SIMD_REGISTERS, SIMD_WAVES, SIMDS
+from fp4gemm.sim.clock.chip import SIMD_REGISTERS, SIMD_WAVES, SIMDS
 from fp4gemm.sim.clock.operations import Operation, Unit, operations_of
 from fp4gemm.sim.clock.records import Trace, Transfer
 from fp4gemm.sim.clock.stretches import gather_stretches
 from fp4gemm.sim.clock.walk import Leg, Walk, is_table
 from fp4gemm.sim.dispatch import Dispatch
-from fp4gemm.sim.resources import COMPUTE_UNITS, LDS_LIMIT, Resources
+from fp4gemm.sim.resources import COMPUTE_UNITS, DIES, LDS_LIMIT, Resources
 
 _BATCH_WAVES = 512
 _SPREAD_SAMPLE = 8

@@ -16,8 +16,7 @@ Locator = Callable[[Waves], Access]
 
 def lds_access(waves: Waves, instruction: Instruction, addresses: np.ndarray, width: int) -> Access:
     """The access that the active lanes make at [waves, 64] addresses."""
-    owners = np.repeat(waves.ids, LANES if waves.active is None else waves.active.sum(1))
-    return waves.batch.lds.access(instruction.line, owners, select(addresses, waves.active), width)
+    return waves.batch.lds.access(instruction.line, waves.ids, addresses, waves.active, width)
 
 
 def _locators(

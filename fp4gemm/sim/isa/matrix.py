@@ -14,6 +14,7 @@ from fp4gemm.sim.isa.fp4 import FP4_VALUES, SCALE_VALUES
 from fp4gemm.sim.isa.fp8 import FP8_VALUES
 from fp4gemm.sim.isa.operands import F32, U16, U32, Reader, reader
 from fp4gemm.sim.isa.registry import Step, models
+from fp4gemm.sim.loops import call_loop, dense
 from fp4gemm.sim.waves import LANES, Waves
 
 _FP8_FORMAT, _FP4_FORMAT = 0, 4
@@ -58,6 +59,18 @@ def multiply(instruction: Instruction, side: str, type_name: str) -> Step:
     return _accumulation(instruction, size, lambda waves: rows(waves, a) @ rows(waves, b).transpose(0, 2, 1))
 
 
+def _multiply_fp4(instruction: Instruction, scale_readers: list[Reader]) -> Step:
+    """The form that nearly every kernel spends its time in, as one compiled loop."""
+
+    def step(waves: Waves) -> None:
+        file = waves.batch.vector
+        registers = (file[each.first] if each.kind == "vector" else None for each in instruction.operands[:4])
+        scales = (dense(waves.spread(read(waves)), np.uint32) for read in scale_readers)
+        call_loop("multiply_fp4", *registers, file[0].size, waves.ids, waves.count, *scales, SCALE_VALUES)
+
+    return step
+
+
 @models(r"v_mfma(_scale)?_f32_(16|32)x\2x\d+_f8f6f4")
 def multiply_scaled(instruction: Instruction, scaled: str | None, side: str) -> Step:
     """Each lane holds 32 values, and one block's scale in the byte that op_sel and op_sel_hi number."""
@@ -68,6 +81,9 @@ def multiply_scaled(instruction: Instruction, scaled: str | None, side: str) -> 
     low_bits, high_bits = instruction.take("op_sel", [0, 0]), instruction.take("op_sel_hi", [1, 1])
     scales = instruction.operands[4:] if scaled else [Operand("constant", value=0x7F7F7F7F)] * 2
     scale_readers = [reader(scales[at], U32, f"BYTE_{low_bits[at] + 2 * high_bits[at]}") for at in range(2)]
+
+    if formats == (_FP4_FORMAT, _FP4_FORMAT) and size == 16 and instruction.operands[3].value == 0:
+        return _multiply_fp4(instruction, scale_readers)
 
     def values(data: np.ndarray, number_format: int) -> np.ndarray:
         """[waves, block, row, 32]. An FP4 lane holds a block, and an FP8 lane 16 values of each half of K."""

@@ -13,9 +13,14 @@ from fp4gemm.sim.isa import numerics
 from fp4gemm.sim.isa.numerics import COMPARISONS, shift_count
 from fp4gemm.sim.isa.operands import I64, TYPES, U32, U64, Reader, reader, scalar_writer, then
 from fp4gemm.sim.isa.registry import Step, Stop, models, one_of
+from fp4gemm.sim.resources import DIES
 from fp4gemm.sim.waves import Waves
 
 Function = Callable[..., np.ndarray]
+
+_MODE, _XCC_ID = 1, 20  # hardware registers
+_ROUNDING_MODES = 0xF
+_TIMER_STEP = 100
 
 _LOGIC: dict[str, Function] = {
     "and": operator.and_,
@@ -250,6 +255,59 @@ def branch(_instruction: Instruction, name: str) -> Step:
 def stop(_instruction: Instruction, name: str) -> Step:
     reason = Stop.BARRIER if name == "barrier" else Stop.END
     return lambda waves: reason
+
+
+@models("s_getreg_b32")
+def read_hardware_register(instruction: Instruction) -> Step:
+    """Workgroups are dealt to the dies in turn. The rest of a wave's place on the chip is not modelled."""
+    register, first_bit, bits = _hardware_field(instruction)
+    if register not in (_MODE, _XCC_ID):
+        raise UnsupportedInstruction("only the hardware registers MODE and XCC_ID can be read")
+    write = scalar_writer(instruction.operands[0])
+
+    def step(waves: Waves) -> None:
+        whole = waves.batch.modes if register == _MODE else waves.batch.workgroups % DIES
+        write(waves, whole[waves.ids, None] >> first_bit & (1 << bits) - 1)
+
+    return step
+
+
+@models("s_setreg(?:_imm32)?_b32")
+def write_hardware_register(instruction: Instruction) -> Step:
+    """A mode is remembered, but changes no arithmetic. So one that rounds another way is refused."""
+    register, first_bit, bits = _hardware_field(instruction)
+    if register != _MODE:
+        raise UnsupportedInstruction("only the hardware register MODE can be written")
+    read, field = reader(instruction.operands[0]), (1 << bits) - 1 << first_bit
+
+    def step(waves: Waves) -> None:
+        modes = waves.batch.modes[waves.ids] & ~field | read(waves)[:, 0].astype(I64) << first_bit & field
+        if (modes & _ROUNDING_MODES).any():
+            raise UnsupportedInstruction("floats round only to nearest even")
+        waves.batch.modes[waves.ids] = modes
+
+    return step
+
+
+def _hardware_field(instruction: Instruction) -> tuple[int, int, int]:
+    """The register, and the first bit and the width of its field."""
+    instruction.take("hwreg")  # printed as a macro; the encoding is simpler
+    word = instruction.line.words[0]
+    return word & 63, word >> 6 & 31, (word >> 11 & 31) + 1
+
+
+@models("s_mem(?:real)?time")
+def read_timer(instruction: Instruction) -> Step:
+    """Each reading is later than the one before, and that is all: the clock gives times, not this."""
+    destination = instruction.loaded = instruction.operands[0]
+    write = scalar_writer(destination)
+
+    def step(waves: Waves) -> None:
+        waves.batch.timer += _TIMER_STEP
+        waves.issue("scalar", instruction.line, destination)
+        write(waves, np.full((1, 1), waves.batch.timer))
+
+    return step
 
 
 @models("s_trap")

@@ -86,7 +86,8 @@ def _scratch_locator(instruction: Instruction, operands: list[Operand], width: i
 def _buffer_locator(instruction: Instruction, operands: list[Operand], width: int) -> Locator:
     """Dwords past the descriptor's size load zero and store nothing, which is how kernels mask.
 
-    The scalar offset is outside that check. With `idxen`, lanes and the size count records instead of bytes.
+    AMD's ISA guide leaves the scalar offset out of that check, and AMD reports that gfx950 counts it. So an
+    access on which the two differ is an error. With `idxen`, lanes and the size count records, not bytes.
     """
     lane_offset, descriptor, scalar_offset = operands
     indexed = instruction.take("idxen")
@@ -98,23 +99,42 @@ def _buffer_locator(instruction: Instruction, operands: list[Operand], width: in
         words = waves.scalars(descriptor.first, 4).astype(I64)
         if (words[:, 1] >> 31 | words[:, 3] >> 23 & 1).any():
             raise UnsupportedInstruction("swizzled and lane-indexed buffers are not modelled")
-        base = (words[:, :1] | (words[:, 1:2] & 0xFFFF) << 32) + read_scalar_offset(waves)
+        size, scalar = words[:, 2:3], read_scalar_offset(waves)
+        base = (words[:, :1] | (words[:, 1:2] & 0xFFFF) << 32) + scalar
         if indexed:
             records, stride = read_offset(waves), words[:, 1:2] >> 16 & 0x3FFF
-            addresses, room = base + records * stride + constant, width * (records < words[:, 2:3])
+            addresses, room = base + records * stride + constant, width * (records < size)
         else:
-            offsets = waves.spread(read_offset(waves) + constant).astype(I64)
-            addresses, room = base + offsets, words[:, 2:3] - offsets
+            offsets = waves.spread(read_offset(waves) + constant)
+            addresses = base + offsets
+            if int(offsets.max()) + width <= (size - scalar).min():
+                yield Piece(
+                    waves.batch.memory, select(addresses, waves.active), waves.active, slice(0, width)
+                )
+                return
+            room = size - offsets
+            if scalar.any():
+                _check_scalar_offset(waves, room, scalar, width, unit)
         cut_short = width > unit and ((room >= unit) & (room < width)).any()
-        size = unit if cut_short else width
-        for start in range(0, width, size):
-            inside = room >= start + size
+        step = unit if cut_short else width
+        for start in range(0, width, step):
+            inside = room >= start + step
             lanes = inside & waves.active if waves.active is not None else None if inside.all() else inside
             yield Piece(
-                waves.batch.memory, select(addresses, lanes) + start, lanes, slice(start, start + size)
+                waves.batch.memory, select(addresses, lanes) + start, lanes, slice(start, start + step)
             )
 
     return locate
+
+
+def _check_scalar_offset(waves: Waves, room: np.ndarray, scalar: np.ndarray, width: int, unit: int) -> None:
+    """`room` is the bytes between each lane's own offset and the end of the buffer."""
+    disputed = (room >= unit) & (room - scalar < np.minimum(room // unit * unit, width))
+    if select(disputed, waves.active).any():
+        raise OutOfBounds(
+            "only the scalar offset puts this access past the end of its buffer. AMD's ISA guide has it "
+            "go ahead, and AMD reports that gfx950 masks it; add the offset to the base or to each lane's"
+        )
 
 
 def _gather(waves: Waves, locate: Locator) -> np.ndarray:

@@ -1,6 +1,7 @@
 """`torch.cuda._compile_kernel`, with clang in place of hiprtc."""
 
 import ctypes
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,8 +14,9 @@ from fp4gemm.sim.dispatch import Argument, Size
 from fp4gemm.sim.errors import SimulationError
 from fp4gemm.sim.launch import launch
 from fp4gemm.sim.report import Run
-from fp4gemm.sim.toolchain import compile_hip
+from fp4gemm.sim.toolchain import compile_hip, find_tool, run_tool, saved
 
+_POINTER = "fp4gemm_named_kernel"
 _runs: list[Run] = []  # of the open blocks, innermost last: callers keep kernels from one block to the next
 
 
@@ -33,6 +35,9 @@ class HipKernel:
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
+
+    def set_shared_memory_config(self, shared_mem_bytes: int) -> None:
+        """gfx950 gives a launch any LDS that it has, unasked."""
 
     def __call__(
         self,
@@ -72,9 +77,26 @@ def compile_kernel(
         raise ValueError(f"the simulator compiles for gfx950, not {compute_capability}")
     options = (*(f"-I{folder}" for folder in cuda_include_dirs or []), *(nvcc_options or []))
     kernels = load_kernels(compile_hip(kernel_source, options))
-    if kernel_name not in kernels:
-        raise ValueError(f'the source has no extern "C" kernel {kernel_name}; it has {sorted(kernels)}')
-    return HipKernel(kernels[kernel_name])
+    kernel = kernels.get(kernel_name) or _kernel_by_expression(kernel_source, kernel_name, options)
+    kernel.hip_source = kernel_source
+    return HipKernel(kernel)
+
+
+def _kernel_by_expression(source: str, name: str, options: tuple[str, ...]) -> Kernel:
+    """hiprtc also takes a C++ name, such as a template instance's. A pointer to the kernel finds it."""
+    try:
+        code_object = compile_hip(
+            f'{source}\nextern "C" __device__ auto* const {_POINTER} = &{name};', options
+        )
+    except RuntimeError as error:
+        raise ValueError(f"the source has no kernel {name}: {error}") from None
+    with saved(code_object) as path:
+        tables = run_tool(find_tool("llvm-readelf"), "--dyn-syms", "--relocations", path)
+    (address,) = re.findall(rf"([0-9a-f]{{16}}) .* OBJECT .* {_POINTER}$", tables, re.MULTILINE)
+    (target,) = re.findall(rf"^{address} .* ([0-9a-f]+)$", tables, re.MULTILINE)
+    return next(
+        each for each in load_kernels(code_object).values() if each.descriptor.entry == int(target, 16)
+    )
 
 
 def _encode(value: Any) -> torch.Tensor | bytes:

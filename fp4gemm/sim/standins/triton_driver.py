@@ -1,7 +1,7 @@
 """A Triton driver whose device is the simulator. Triton's own JIT, caches and compiler are untouched."""
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -98,8 +98,18 @@ class SimulatedDriver:
     def get_current_stream(self, _device: int | None = None) -> int:
         return 0
 
-    def get_benchmarker(self) -> None:
-        raise SimulationError("nothing can be timed or autotuned in the simulator; clock=True estimates")
+    def get_benchmarker(self) -> Callable[..., list[float]]:
+        return _estimate_candidate
+
+
+def _estimate_candidate(call: Callable[[], object], quantiles: Sequence[float]) -> list[float]:
+    """For `triton.autotune`, in milliseconds. A candidate is not executed, and its launch is not kept."""
+    from triton.runtime import driver
+
+    driver.active.run.autotuned = True
+    with simulated_triton(candidate := Run(execute=False, clock=True)):
+        call()
+    return [candidate.estimate.us / 1e3] * len(quantiles)
 
 
 def _flatten(
