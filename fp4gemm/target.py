@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import sys
 from dataclasses import dataclass, replace
+from importlib import metadata
 from typing import Any
 
 import torch
@@ -27,6 +28,20 @@ class Target:
 def has_triton() -> bool:
     """sm_90's own routes run without it."""
     return importlib.util.find_spec("triton") is not None
+
+
+def installed_version(*distributions: str) -> str | None:
+    """The version of the first of these that is installed."""
+    for name in distributions:
+        for found in metadata.distributions(name=name):
+            return found.version
+    return None
+
+
+@functools.cache
+def triton_version() -> str | None:
+    """Without importing it."""
+    return installed_version("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton")
 
 
 def active_triton_driver() -> Any:

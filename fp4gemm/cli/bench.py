@@ -13,6 +13,7 @@ from fp4gemm.cli.common import (
     Precision,
     Tokens,
     check_writable,
+    printable,
     progress_bars,
     save_json,
     show,
@@ -20,12 +21,13 @@ from fp4gemm.cli.common import (
     with_each_m,
 )
 from fp4gemm.problem import Problem
+from fp4gemm.target import installed_version
 from fp4gemm.tools.bench import report
 from fp4gemm.tools.bench.comparison import FLOOR, OURS, Comparison
 from fp4gemm.tools.bench.peers import peers_here
 from fp4gemm.tools.bench.plots import check_plot_file, save_plot
 from fp4gemm.tools.estimate.calls import ARCH
-from fp4gemm.tools.harness.machine import describe_machine, gpu_target, installed_version
+from fp4gemm.tools.harness.machine import describe_machine, gpu_target
 from fp4gemm.tools.harness.shapes import SUITES, named_problems
 from fp4gemm.tools.harness.timing import REPEATS
 from fp4gemm.tools.harness.workers import DEFAULT_JOBS
@@ -145,7 +147,7 @@ def _only(results: dict[str, Any], suites: list[str] | None) -> dict[str, Any]:
 def _show_results(results: dict[str, Any]) -> None:
     method = f"cold cache, median of {results['repeats']} calls"
     method += f", median of {results['processes']} processes" * (results["processes"] > 1)
-    show(f"{results['gpu']}; {results['versions']}; {method}\n")
+    show(printable(f"{results['gpu']}; {results['versions']}; {method}") + "\n")
     for parts in (
         report.time_tables,
         report.hard_value_tables,

@@ -17,11 +17,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from fp4gemm.backends.registry import backends_for
 from fp4gemm.files import write_atomically
-from fp4gemm.format.rounding import TIE_RULES, Rounding
+from fp4gemm.format.rounding import BLOCK, TIE_RULES, Rounding
 from fp4gemm.format.tensor import prepared_layout
 from fp4gemm.precision import PRECISIONS
 from fp4gemm.problem import Problem
-from fp4gemm.routing.table.format import sizes_of
 from fp4gemm.tools.harness.shapes import checked_problem
 
 
@@ -60,8 +59,14 @@ Tokens = Annotated[
 ]
 
 
+def printable(text: object) -> str:
+    """One line that cannot steer a terminal: control characters are written as escapes."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(text))
+
+
 def show(*things: Any) -> None:
-    """Prints users' text as it is, and a table whole however narrow the terminal."""
+    """Prints users' text as text, and a table whole however narrow the terminal."""
+    things = tuple("\n".join(map(printable, x.split("\n"))) if isinstance(x, str) else x for x in things)
     Console(markup=False, highlight=False, emoji=False, width=1000, soft_wrap=True).print(*things)
 
 
@@ -111,10 +116,8 @@ def with_each_m(problems: Sequence[Problem], tokens: str | None) -> list[Problem
         return list(problems)
     if not all(m.strip().isdecimal() for m in tokens.split(",")):
         raise ValueError(f"--m is {tokens!r}; it must be whole numbers with commas between, such as 1,16,96")
-    resized = (
-        checked_problem(sizes_of(p) | {"m": int(m)}, p.precision) for p in problems for m in tokens.split(",")
-    )
-    return list(dict.fromkeys(resized))
+    sizes = [checked_problem({"m": int(m), "n": 1, "k": BLOCK}).m for m in tokens.split(",")]
+    return list(dict.fromkeys(replace(problem, m=m) for problem in problems for m in sizes))
 
 
 def typed_problem(

@@ -23,10 +23,10 @@ from fp4gemm.problem import LinearProblem, MoeProblem
 from fp4gemm.routing.router import routes_for
 from fp4gemm.routing.table.files import SHIPPED_TABLE, overlay_path, read_rows
 from fp4gemm.routing.table.format import label
-from fp4gemm.target import Target, target_of
+from fp4gemm.target import Target, installed_version, target_of, triton_version
 from fp4gemm.tools.estimate.simulator import NO_TRITON, aiter_kernel_folder, why_no_aiter_kernels
 from fp4gemm.tools.harness.cases import Case
-from fp4gemm.tools.harness.machine import default_device, installed_version, triton_version
+from fp4gemm.tools.harness.machine import default_device
 
 # Each optional package, and what it is for.
 _EXTRAS = {

@@ -20,6 +20,7 @@ from fp4gemm.cli.common import (
     SizeN,
     Ties,
     TopK,
+    printable,
     show,
     typed_problem,
 )
@@ -96,7 +97,7 @@ def _show_decision(answer: dict[str, Any]) -> None:
             row["source"],
             *(f"{row[key]}{' us' * (key == 'us')}" for key in ("us", "gpu", "versions") if key in row),
         ]
-        show(f"chosen by: the row at {_describe_row(row)}; {', '.join(evidence)}")
+        show(f"chosen by: the row at {_describe_row(row)}; {printable(', '.join(evidence))}")
         if answer["config_note"]:
             show(f"  its config is changed: {answer['config_note']}")
     else:
@@ -115,7 +116,7 @@ def _show_decision(answer: dict[str, Any]) -> None:
 
 
 def _describe_row(row: dict[str, Any]) -> str:
-    return f"{row['file']}:{row['line']} ({describe_sizes({'m': row['m']})})"
+    return f"{printable(row['file'])}:{row['line']} ({describe_sizes({'m': row['m']})})"
 
 
 def _show_kernels(answer: dict[str, Any]) -> None:

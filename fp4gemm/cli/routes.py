@@ -93,7 +93,4 @@ def import_rows(
         raise ValueError(f"{file}: no line gives a row for hip_asm, so nothing is written")
     write_atomically(output, overlay_text(kept))
     show(f"wrote {counted(len(kept), 'row')} to {output}, and left out {len(left_out)}")
-    show(
-        "aiter's tuner times no quantiser and none of fp4gemm's other routes, which often win at small M. "
-        f"To use the rows, set FP4GEMM_ROUTES to {output.resolve()}"
-    )
+    show(f"To use the rows, set FP4GEMM_ROUTES to {output.resolve()}")

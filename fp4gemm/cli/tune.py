@@ -1,5 +1,6 @@
 """`fp4gemm tune`."""
 
+import importlib.util
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -16,22 +17,25 @@ from fp4gemm.cli.common import (
     Precision,
     Tokens,
     check_writable,
+    printable,
     progress_bars,
     save_json,
     show,
     timed_layout,
     with_each_m,
 )
+from fp4gemm.cli.review import Layers, describe_layer, show_coverage, show_review
 from fp4gemm.format.rounding import Rounding
 from fp4gemm.problem import MoeProblem, Problem, chunk_tokens
+from fp4gemm.routing.cells import option_cells
 from fp4gemm.routing.table.files import overlay_path, table_paths
-from fp4gemm.routing.table.format import check_architecture, describe_choice, label, unknown_name
+from fp4gemm.routing.table.format import check_architecture, describe_choice, label, sizes_of, unknown_name
 from fp4gemm.target import Target
 from fp4gemm.tools.bench.report import RESULTS_VERSION, figure, geomean, plain_table, shape_of
 from fp4gemm.tools.estimate.calls import ARCH, why_no_estimate
 from fp4gemm.tools.estimate.simulator import require_tools, simulator
 from fp4gemm.tools.harness.machine import describe_machine, gpu_target
-from fp4gemm.tools.harness.shapes import SUITES, named_problems
+from fp4gemm.tools.harness.shapes import SUITES, checked_problem, named_problems
 from fp4gemm.tools.harness.workers import DEFAULT_JOBS
 from fp4gemm.tools.tune.estimated import EstimatedRun, EstimatingRunner
 from fp4gemm.tools.tune.run import TuningRun
@@ -39,16 +43,23 @@ from fp4gemm.tools.tune.search import tunable_routes
 from fp4gemm.tools.tune.trials import TrialRunner
 
 _CANDIDATES_SHOWN = 5
+_SERVED_TOKENS = ",".join(str(1 << power) for power in range(14))
 
 
 def tune(
     shapes: Annotated[
-        list[str],
+        list[str] | None,
         typer.Argument(
             help=f"Shapes (MxNxK, or MxNxKxEXPERTSxTOP_K), suites ({', '.join(SUITES)}), or CSV files: "
             "aiter's untuned ones, or the misses in FP4GEMM_MISSES."
         ),
-    ],
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(help="Tune the layers of this hub name, folder or config.json, as vLLM runs them."),
+    ] = None,
+    tp: Annotated[int, typer.Option(min=1, max=1024, help="With --model: tensor-parallel ranks.")] = 1,
+    ep: Annotated[bool, typer.Option("--ep", help="With --model: deal the experts among the ranks.")] = False,
     table: Annotated[
         Path | None, typer.Option(help="The table to change. Default: FP4GEMM_ROUTES, or ./routes.yaml.")
     ] = None,
@@ -84,20 +95,33 @@ def tune(
     """Find the fastest right route and config for each shape, and write them as rows."""
     table = table or Path(overlay_path() or "routes.yaml")
     check_writable(table, json_file)
-    problems = with_each_m([problem for name in shapes for problem in named_problems(name)], tokens)
-    if precision:
-        problems = [replace(problem, precision=str(each)) for problem in problems for each in precision]
-    if bucket:
-        problems = [replace(problem, m=1 << (problem.m - 1).bit_length()) for problem in problems]
     if estimate and count not in (None, ARCH):
         raise ValueError(f"--estimate is for {ARCH} alone, and --count names {count}")
     target = _target(ARCH if estimate else count)
     layout = timed_layout(target.arch, portable)
+    if bool(shapes) == bool(model) or (not model and (tp > 1 or ep)):
+        raise typer.BadParameter("give either shapes, or --model with any --tp and --ep")
+    layers: Layers = {}
+    if model:
+        layers = _model_layers(model, tp, ep, precision or [None], layout)
+        problems, cover = with_each_m(list(layers), tokens or _SERVED_TOKENS), True
+    else:
+        problems = with_each_m(
+            [each for name in shapes or () for each in named_problems(name, layout)], tokens
+        )
+        if precision:
+            problems = [replace(problem, precision=str(each)) for problem in problems for each in precision]
+    if bucket:
+        problems = [replace(problem, m=1 << (problem.m - 1).bit_length()) for problem in problems]
     # There a row names a native route, so it cannot hold what the portable ones find.
     dry_run |= portable and target.arch in NATIVE_BACKENDS
     problems = _for_routes(problems, route or [], target, layout)
-    crew: dict[str, Any] = {"load": str(load), "jobs": jobs or DEFAULT_JOBS, "timeout": timeout}
-    settings = route or (), min_gain / 100, cover or bucket, dry_run, rounds, budget, layout
+    crew: dict[str, Any] = {
+        "load": f"{load}/{tp}" if ep else str(load),
+        "jobs": jobs or DEFAULT_JOBS,
+        "timeout": timeout,
+    }
+    settings = route or (), min_gain / 100, cover or bucket, dry_run, rounds, budget
     run: TuningRun
     if estimate and not count:
         machine = _ready_clock(problems, route or [])
@@ -121,10 +145,38 @@ def tune(
                 save_json(
                     json_file, {"kind": "tune", "version": RESULTS_VERSION, **machine, "results": records}
                 )
-            (_show_estimated if estimate else _show_record)(record)
+            (_show_estimated if estimate and not model else _show_record)(record)
     _show_summary(records, run)
+    if model:
+        show_review(layers, records, "estimated us" if estimate else "us")
+        if estimate:
+            show(f"The times are {machine['times']}.")
+        if not dry_run:
+            show_coverage(layers, table, target, max(problem.m for problem in problems))
     if any(record["chosen"] is None for record in records):
         raise typer.Exit(1)
+
+
+def _model_layers(model: str, ranks: int, ep: bool, precisions: list[Any], layout: str) -> Layers:
+    if not importlib.util.find_spec("transformers"):
+        raise ImportError("--model needs the models extra: pip install 'fp4gemm[models]'")
+    from fp4gemm.integrations.vllm.shapes import served_calls
+
+    layers: dict[Problem, list[str]] = {}
+    for precision in precisions:
+        calls, is_mxfp4 = served_calls(model, ranks, ep, precision and str(precision))
+        layers |= {replace(call, layout=layout): names for call, names in calls.items()}
+    if not is_mxfp4:
+        show(f"{printable(model)} is not in MXFP4. These are its layers once converted; see --precision.")
+    for layer, names in layers.items():
+        options = option_cells(replace(layer, layout="plain", precision="a4w4"))
+        try:
+            mapped: dict[str, Any] = {"expert_map": layer.expert_map} if isinstance(layer, MoeProblem) else {}
+            checked_problem(sizes_of(layer), **mapped)
+        except ValueError as error:
+            raise ValueError(f"{model} cannot be tuned: in {names[0]}, {error}") from None
+        show(", ".join([f"{' and '.join(names)}: {describe_layer(layer)}", *map(" ".join, options.items())]))
+    return layers
 
 
 def _target(arch: str | None) -> Target:

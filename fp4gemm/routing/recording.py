@@ -6,12 +6,14 @@ import sys
 import threading
 import warnings
 
+from fp4gemm.format.tensor import prepared_layout
 from fp4gemm.problem import Problem
+from fp4gemm.routing.cells import OPTION_NAMES, option_cells
 from fp4gemm.routing.router import Decision
-from fp4gemm.routing.table.format import SIZE_NAMES, describe_choice, label
+from fp4gemm.routing.table.format import SIZE_NAMES, describe_choice, label, sizes_of
 from fp4gemm.target import Target
 
-_MISS_COLUMNS = (*SIZE_NAMES["moe"], "precision")
+_MISS_COLUMNS = (*SIZE_NAMES["moe"], *OPTION_NAMES)
 _appending = threading.Lock()
 
 
@@ -24,10 +26,17 @@ def note_decision(problem: Problem, target: Target, decision: Decision, forced: 
         print(f"fp4gemm: {call}: {choice}, {decision.route.form}, by {why}{note}", file=sys.stderr)
     if not forced and decision.row is None and (path := os.environ.get("FP4GEMM_MISSES")):
         try:
-            _append_miss(path, ",".join(str(getattr(problem, name, "")) for name in _MISS_COLUMNS))
+            _append_miss(path, _miss_line(problem, target))
         except OSError as error:  # A full disk must not stop a server.
             message = f"FP4GEMM_MISSES names {path}, which cannot be written: {error.strerror}"
             warnings.warn(message, stacklevel=1)
+
+
+def _miss_line(problem: Problem, target: Target) -> str:
+    """A prepared weight has no layout here, so that the shapes of one machine can be tuned for another."""
+    layout = "" if problem.layout == prepared_layout(target.arch) else problem.layout
+    cells = {**sizes_of(problem), **option_cells(problem), "precision": problem.precision, "layout": layout}
+    return ",".join(str(cells.get(name, "")) for name in _MISS_COLUMNS)
 
 
 def _append_miss(path: str, line: str) -> None:

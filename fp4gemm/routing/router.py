@@ -50,7 +50,8 @@ def decide(
     if forced is not None:
         return _decide_forced(problem, target, rows, forced)
     for route, row in _offers(problem, target, rows):
-        if not (reason := route.declines(problem, target)):
+        reason = why_unusable(route, row.config, problem, target) if row else route.declines(problem, target)
+        if not reason:
             return _configured(route, row, problem, target)
     raise ValueError(f"no route on {target.arch} can run this call, not even {route.name}: {reason}")
 
@@ -66,6 +67,17 @@ def decide_installed(
     return decision
 
 
+def why_unusable(route: Route, config: Config, problem: Problem, target: Target) -> str | None:
+    """Why a sound row cannot serve a call: a config may suit its sizes, and not this layout or dtype."""
+    if reason := route.declines(problem, target):
+        return reason
+    try:
+        route.configure(config, problem, target)
+    except ValueError as error:
+        return str(error)
+    return None
+
+
 def deciding_sizes(largest: Problem, rows: Sequence[Row]) -> list[int]:
     """Each M, up to this problem's, that may be routed otherwise than the M before it."""
     sizes, m = set(), 1
@@ -78,10 +90,7 @@ def deciding_sizes(largest: Problem, rows: Sequence[Row]) -> list[int]:
 
 
 def _configured(route: Route, row: Row | None, problem: Problem, target: Target) -> Decision:
-    try:
-        return Decision(route, route.configure(row.config if row else {}, problem, target), row)
-    except ValueError as error:
-        raise ValueError(f"{row.origin if row else 'the routing rule'}: {error}") from None
+    return Decision(route, route.configure(row.config if row else {}, problem, target), row)
 
 
 def _offers(problem: Problem, target: Target, rows: Sequence[Row]) -> Iterator[tuple[Route, Row | None]]:
@@ -115,5 +124,6 @@ def _decide_forced(problem: Problem, target: Target, rows: Sequence[Row], forced
         if isinstance(forced, Choice):
             return Decision(route, route.configure(forced.config, problem, target))
         own_rows = (row for row in rows if row.route == name and row.matches(problem, target.arch))
-        return _configured(route, next(own_rows, None) if route is named[0] else None, problem, target)
+        usable = (row for row in own_rows if not why_unusable(route, row.config, problem, target))
+        return _configured(route, next(usable, None) if route is named[0] else None, problem, target)
     raise ValueError(f"route {name!r} cannot run this call: {named[0].declines(problem, target)}")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fp4gemm import LinearProblem, MoeProblem
+from fp4gemm import GeGLU, LinearProblem, MoeProblem
 from fp4gemm.tools.harness.cases import TOLERANCES, Case, WrongResultError, draw_routing
 from fp4gemm.tools.harness.shapes import named_problems, read_shapes
 
@@ -50,10 +50,28 @@ def test_aiters_untuned_moe_csv(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("column", "cell", "options"),
+    [
+        ("q_dtype_a", "torch.float4_e2m1fn_x2", {}),
+        ("q_dtype_a", "torch.bfloat16", {"precision": "a16w4"}),
+        ("q_dtype_a", "torch.float8_e4m3fn", {"precision": "a8w4"}),
+        ("dtype", "torch.float16", {"dtype": torch.float16}),
+        ("act_type", "ActivationType.Gelu", {"activation": GeGLU()}),
+    ],
+)
+def test_aiters_columns_that_change_the_problem(tmp_path, column, cell, options):
+    content = f"token,model_dim,inter_dim,expert,topk,{column}\n16,7168,256,257,9,{cell}\n"
+    assert read(tmp_path, content) == [MoeProblem(16, 256, 7168, 257, 9, **options)]
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [
         ("16,2112,7168\n", "no header names the columns"),
         ("M,N,K\n", "no shapes"),
+        ("M,N,K,q_dtype_a\n1,32,32,torch.float64\n", "s.csv:2: q_dtype_a is 'torch.float64'"),
+        ("M,N,K,bias\n1,32,32,int8\n", "s.csv:2: unknown bias 'int8'"),
+        ("M,N,K,rounding\n1,32,32,Rounding tie=away\n", "s.csv:2: rounding is 'Rounding tie=away'"),
         ("M,N,K\n1,1,32\n16,2112\n", "s.csv:3: K is ''"),
         ("M,N,K\n16,2,112,7,168\n", "s.csv:2: this line has 5 values"),
         ("M;N;K\n16;2.112;7168\n", "s.csv:2: N is '2.112'"),
@@ -81,6 +99,11 @@ def test_routing_has_a_shared_expert_and_an_even_or_a_skewed_load():
         counts[load] = ids[:, :-1].flatten().bincount()
     assert counts["even"].max() < 1.5 * counts["even"].min()
     assert counts["skewed"].max() > 15 * counts["skewed"].min()
+
+
+def test_an_expert_parallel_rank_gets_its_share_of_the_slots():
+    _, ids = draw_routing(MoeProblem(4096, 32, 32, 3, 4), "even/8", torch.Generator().manual_seed(0))
+    assert (ids < 3).float().mean() == pytest.approx(1 / 8, rel=0.1) and ids[0, 0] == 0
 
 
 def test_the_floor_reads_only_the_experts_in_use():

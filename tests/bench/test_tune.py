@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -150,6 +151,32 @@ def test_tunes_recorded_misses_into_an_overlay_that_does_not_exist_yet(use_kerne
         ("moe", "a4w4", (3, 4)),
     ]
     assert fp4gemm.resolve(MoeProblem(3, 32, 64, 5, 3), "cpu").config == {"kernel": "quick"}
+
+
+def test_a_miss_on_unprepared_weights_leaves_the_prepared_ones_their_row(use_kernels, monkeypatch):
+    use_kernels("usual", "quick")
+    TABLE.write_text(OLD_TABLE % "slow")
+    Path("misses.csv").write_text("m,n,k,layout\n96,64,256,aiter\n")
+    tune("misses.csv --rounds 0")
+    kernels = [
+        kernel_for(LinearProblem(96, 64, 256, layout=name), monkeypatch) for name in ("aiter", "plain")
+    ]
+    assert kernels == ["quick", "slow"]
+
+
+def test_a_model_gets_a_row_for_every_m_and_a_review(use_kernels):
+    use_kernels("usual", "quick")
+    TABLE.write_text(
+        "version: 1\ncpu:\n  linear:\n    - {m: 4, n: 64, k: 32, route: fake, config: {kernel: quick}}\n"
+    )
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2}
+    Path("config.json").write_text(json.dumps({"model_type": "llama", "attention_bias": True, **sizes}))
+    output, _ = tune("--model config.json --tp 2 --m 1,2,4 --precision a4w4 --rounds 0")
+    assert re.search(r"o_proj +\| Mx64x32 a4w4 +\| 1 \| fake +\| +10.00 \| fake \| +7.00 \| +1.43x", output)
+    assert output.endswith("13 rows, no faults\nEvery call of this model on up to 4 tokens has a row.\n")
+    assert (
+        "Mx96x64 a4w4 is left to the rule at M = 5..8" in tune("--model . --tp 2 --m 16 --precision a4w4")[0]
+    )
 
 
 @pytest.mark.parametrize(

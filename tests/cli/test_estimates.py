@@ -11,6 +11,8 @@ import torch
 import fp4gemm
 from fp4gemm import Choice, LinearProblem
 from fp4gemm.backends.registry import named_target
+from fp4gemm.routing.recording import note_decision
+from fp4gemm.routing.router import decide
 from fp4gemm.routing.table.files import read_rows
 from fp4gemm.tools.bench import comparison
 from fp4gemm.tools.bench.comparison import Comparison
@@ -143,6 +145,20 @@ def test_cover_stops_short_of_a_timed_row(no_workers):
     table("t.yaml", asm_row(FAR, "estimated", "m: 200, n: 4096, k: 2048"))
     invoke(f"{TUNE} --cover")
     assert tiles() == [((129, 256), BEST, "estimated")]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_row_for_a_recorded_miss_serves_every_call_of_its_shape(no_workers, monkeypatch, order):
+    """hip_asm is the fastest for this shape, and takes no bias."""
+    calls = [LinearProblem(2048, 2880, 4096, layout="aiter", bias=bias) for bias in (torch.bfloat16, None)]
+    monkeypatch.setenv("FP4GEMM_MISSES", "misses.csv")
+    for call in calls[::order]:
+        note_decision(call, named_target("gfx950"), decide(call, named_target("gfx950"), ()), forced=False)
+    monkeypatch.delenv("FP4GEMM_MISSES")
+    monkeypatch.setattr(estimated, "check_trial", lambda problem, choice: None)
+    invoke("tune misses.csv --estimate --route hip_asm --rounds 0 --table t.yaml --jobs 1")
+    [row] = read_rows(Path("t.yaml"))
+    assert [decide(call, named_target("gfx950"), [row]).row for call in calls] == [row, row]
 
 
 def test_a_winner_that_is_wrong_in_the_simulator_is_not_written(no_workers, monkeypatch):

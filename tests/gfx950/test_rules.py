@@ -1,6 +1,7 @@
 """The routes and configs that shapes with no row get, and the configs that are refused."""
 
 import itertools
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -79,6 +80,14 @@ def test_every_route_completes_to_a_config_that_it_accepts(layer):
         assert route.configure(config, problem, GFX950) == config
         for candidate in route.candidates(problem, GFX950):
             assert all(value in route.options[option] for option, value in candidate.items())
+
+
+@pytest.mark.parametrize(("version", "fits"), [("3.6.0", True), ("3.7.0", False), ("3.10.1+git", False)])
+def test_tritons_own_loop_keeps_one_more_step_in_lds_after_3_6(monkeypatch, version, fits):
+    monkeypatch.setattr("fp4gemm.backends.gfx950.tiles.triton_version", lambda: version)
+    tile = {"block_m": 256, "block_n": 256, "block_k": 256, "num_warps": 8, "num_stages": 3, "lds_stages": 0}
+    with nullcontext() if fits else pytest.raises(ValueError, match="needs 208896 bytes of LDS"):
+        fp4gemm.resolve(PREPARED, "gfx950", route=Choice("two_pass", tile))
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,25 @@ def test_a_row_with_a_layout_matches_only_that_layout(overlay):
     assert splits == [3, 5, None, 7]
 
 
+@pytest.mark.parametrize("route", [None, "two_stage"])
+def test_a_row_whose_config_needs_prepared_weights_is_passed_over_for_plain_ones(route):
+    prepared, plain = (MoeProblem(16, 256, 7168, 257, 9, layout=layout) for layout in ("aiter", "plain"))
+    assert fp4gemm.resolve(prepared, "gfx950", route=route).config["lds_stages"]
+    assert not fp4gemm.resolve(plain, "gfx950", route=route).config["lds_stages"]
+    explained = invoke(
+        "routes explain 16 256 7168 --experts 257 --top-k 9 --arch gfx950 --layout plain --no-kernels"
+    )
+    assert "passed over" in explained and "reads only prepared weights" in explained
+
+
+def test_a_tables_text_reaches_the_terminal_escaped(overlay):
+    overlay(
+        "gfx950", "linear", r'm: 1, n: 32, k: 32, route: direct, source: measured, gpu: "a\e[2Jb\nroute: c"'
+    )
+    text = invoke("routes explain 1 32 32 --arch gfx950 --no-kernels")
+    assert r"a\x1b[2Jb\nroute: c" in text and "\x1b" not in text and "\nroute: c" not in text
+
+
 @pytest.mark.parametrize("op", ["linear", "moe"])
 def test_reload_routes_plans_each_op_again(overlay, monkeypatch, capsys, op):
     x, w = torch.ones(1, 32, dtype=torch.bfloat16), fp4gemm.quantize(torch.ones(32, 32))

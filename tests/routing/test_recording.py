@@ -33,6 +33,21 @@ def test_each_miss_is_recorded_once_in_a_file_that_the_tuner_reads(table, monkey
     assert read_shapes(Path("misses.csv")) == [misses[1], misses[0]]
 
 
+def test_a_miss_keeps_every_option_of_its_call_beside_an_earlier_releases_lines(table, monkeypatch):
+    Path("misses.csv").write_text("m,n,k,experts,top_k,precision\n5,64,256,,,a16w4\n")
+    monkeypatch.setenv("FP4GEMM_MISSES", str(Path("misses.csv").resolve()))
+    rounding, activation = fp4gemm.Rounding(scale="rceil", ties="away"), fp4gemm.SwiGLU(alpha=1.702, limit=7)
+    operands = torch.float16, torch.int64, torch.float32, torch.bfloat16, torch.int32
+    misses = [
+        LinearProblem(2, 16, 64, "a8w4", torch.float16, "aiter", rounding, torch.float32, 32),
+        MoeProblem(3, 32, 64, 1, 2, "a4w4", torch.bfloat16, "plain", rounding, activation, *operands),
+        MoeProblem(3, 32, 64, 4, 2, activation=fp4gemm.ReLU2()),
+    ]
+    for problem in misses:
+        Case(problem, "cpu").check(problem.precision, None)
+    assert read_shapes(Path("misses.csv")) == [LinearProblem(5, 64, 256, "a16w4"), *misses]
+
+
 def test_a_file_that_cannot_be_written_warns_and_the_call_goes_on(tmp_path, monkeypatch):
     monkeypatch.setenv("FP4GEMM_MISSES", str(tmp_path / "gone" / "misses.csv"))
     with pytest.warns(UserWarning, match="FP4GEMM_MISSES names .* cannot be written"):

@@ -9,6 +9,7 @@ from fp4gemm.backends.route import Config
 from fp4gemm.format.layouts import ceil_div
 from fp4gemm.format.rotation import ROTATIONS
 from fp4gemm.problem import ANY_DTYPE_AND_ROUNDING, CHUNK_TOKENS, Problem, precision_of
+from fp4gemm.target import triton_version
 
 TRITON_SUPPORTS = {
     "precision": ("a4w4", "a8w4", "a16w4"),
@@ -54,7 +55,7 @@ def tile_fault(tile: tuple[int, int, int], config: Config, problem: Problem, *, 
     m *= row_weight(problem)
     step_bytes = m * k * (4 * precision_of(problem).activation_bits + 1) // 32 if packed else m * k * 2
     step_bytes += n * k * 17 // 32
-    if (lds := step_bytes * max(1, config["num_stages"] - 1)) > _GFX950_LDS_BYTES:
+    if (lds := step_bytes * _triton_buffers(config["num_stages"])) > _GFX950_LDS_BYTES:
         return f"{name} with num_stages {config['num_stages']} needs {lds} bytes of LDS; there is 160 KB"
     available = _registers_of_a_lane(config)
     if (registers := (m * n + step_bytes // 4) // lanes) > available * 3 // 4:
@@ -63,6 +64,11 @@ def tile_fault(tile: tuple[int, int, int], config: Config, problem: Problem, *, 
             "for its operands and sums, so it would spill"
         )
     return None
+
+
+def _triton_buffers(num_stages: int) -> int:
+    """The steps that Triton's own pipeline keeps in LDS: one fewer than its stages in 3.6, and later all."""
+    return max(1, num_stages - 1) if (triton_version() or "3.6.").startswith("3.6.") else num_stages
 
 
 def _registers_of_a_lane(config: Config) -> int:

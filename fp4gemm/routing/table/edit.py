@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from fp4gemm.files import write_atomically
+from fp4gemm.format.tensor import prepared_layout
 from fp4gemm.routing.table.checks import row_problems
 from fp4gemm.routing.table.files import LARGEST_TABLE, parse_rows, read_table_bytes
 from fp4gemm.routing.table.format import BOM, VERSIONS, TableError, TableReader, compose_table
@@ -91,7 +92,9 @@ def _essence(rows: list[Row]) -> list[str]:
 
 def _remainders(old: Row, new: Row) -> list[Row]:
     """Rows that cover what `old` did, less what `new` does."""
-    pieces = (replace(old, sizes=sizes) for sizes in sizes_outside(old.sizes, new.sizes))
+    pieces = [replace(old, sizes=sizes) for sizes in sizes_outside(old.sizes, new.sizes)]
+    if not old.layout and new.layout not in (None, prepared := prepared_layout(old.arch)):
+        pieces.append(replace(old, sizes=shared_sizes(old, new) or old.sizes, layout=prepared))
     return [piece for piece in pieces if row_problems(piece)]
 
 

@@ -10,7 +10,7 @@ import torch
 
 import fp4gemm
 from fp4gemm.backends.route import Choice
-from fp4gemm.format.layouts import row_chunks
+from fp4gemm.format.layouts import ceil_div, row_chunks
 from fp4gemm.format.rounding import BLOCK, decode_blocks
 from fp4gemm.format.tensor import MXFP4Tensor, quantize
 from fp4gemm.problem import MoeProblem, Problem
@@ -44,6 +44,7 @@ class Case:
         # Timing uses other activations than checking, so that no scratch memory is left holding the answer.
         self.timed_x = -self.x
         self.routing = draw_routing(problem, load, random) if isinstance(problem, MoeProblem) else ()
+        self.options = _optional_operands(problem, random)
         self._expected: dict[str, torch.Tensor] = {}
         self.first_fingerprint = self.fingerprint()
 
@@ -58,17 +59,15 @@ class Case:
         self, x: torch.Tensor, precision: str, route: str | Choice | None, out: torch.Tensor | None = None
     ) -> torch.Tensor:
         op = getattr(fp4gemm, self.problem.op)
-        rounding = self.problem.rounding
-        return op(
-            x, *self.weights, *self.routing, precision=precision, rounding=rounding, route=route, out=out
-        )
+        options = {"precision": precision, "rounding": self.problem.rounding, **self.options}
+        return op(x, *self.weights, *self.routing, route=route, out=out, **options)
 
     def expected(self, precision: str) -> torch.Tensor:
         """The result by the definition, summed in float64 and kept in float32."""
         if precision not in self._expected:
             problem = replace(self.problem, precision=precision)
             exact: Any = _exact_moe if self.routing else _exact_product
-            self._expected[precision] = exact(problem, self.x, *self.plain, *self.routing)
+            self._expected[precision] = exact(problem, self.x, *self.plain, *self.routing, **self.options)
         return self._expected[precision]
 
     def check(self, precision: str, route: str | Choice | None) -> Errors:
@@ -93,13 +92,13 @@ class Case:
     def fingerprint(self) -> list[int]:
         """Changes if a kernel writes over the operands."""
         parts = self.x, *self.routing, *(weight.data for weight in self.weights)
-        return [int(part.view(torch.int32).sum(dtype=torch.int32)) for part in parts]
+        return [int(part.view(torch.int16).sum(dtype=torch.int32)) for part in parts]
 
     def bytes_to_read(self) -> int:
         """The activations, and the weights of every expert that a token goes to."""
         weights = sum(weight.nbytes for weight in self.plain)
         if isinstance(self.problem, MoeProblem):
-            weights = weights // self.problem.experts * len(self.routing[1].unique())
+            weights = weights // self.problem.experts * len(_local_experts(self.problem, self.routing[1]))
         return self.x.nbytes + weights
 
 
@@ -129,12 +128,36 @@ def bytes_needed(problem: Problem) -> int:
     return 2 * matrices * n * k + 28 * m * (n + k)
 
 
-def _exact_product(problem: Problem, x: torch.Tensor, w: MXFP4Tensor, matrix: int = 0) -> torch.Tensor:
+def _optional_operands(problem: Problem, random: torch.Generator) -> dict[str, Any]:
+    """The keywords of the problem's call, besides precision and rounding."""
+
+    def bias(dtype: torch.dtype | None, *shape: int) -> torch.Tensor | None:
+        return None if dtype is None else torch.randn(shape, generator=random, device=random.device).to(dtype)
+
+    if not isinstance(problem, MoeProblem):
+        return {"bias": bias(problem.bias, problem.n)}
+    experts, mapped = problem.experts, problem.expert_map
+    return {
+        "activation": problem.activation,
+        "gate_up_bias": bias(problem.gate_up_bias, experts, problem.activation.projections * problem.n),
+        "down_bias": bias(problem.down_bias, experts, problem.k),
+        # Ids past its end are other ranks'.
+        "expert_map": mapped and torch.arange(experts, dtype=mapped, device=random.device),
+    }
+
+
+def _exact_product(
+    problem: Problem, x: torch.Tensor, w: MXFP4Tensor, matrix: int = 0, bias: torch.Tensor | None = None
+) -> torch.Tensor:
     x = seen_activations(x, problem)
     x, product = x.double(), x.new_empty(len(x), w.shape[-2], dtype=torch.float32)
     for rows in row_chunks(w.shape[-2], w.shape[-1], 1 << 20 if x.is_cpu else 1 << 25):
         product[:, rows] = x @ decode_blocks(*w.read_rows(matrix, rows), torch.float64).T
-    return product
+    return product if bias is None else product + bias.view(-1, w.shape[-2])[matrix]
+
+
+def _local_experts(problem: MoeProblem, ids: torch.Tensor) -> list[int]:
+    return [expert for expert in ids.unique().tolist() if expert < problem.experts]
 
 
 def _exact_moe(
@@ -144,31 +167,38 @@ def _exact_moe(
     down: MXFP4Tensor,
     weights: torch.Tensor,
     ids: torch.Tensor,
+    **options: Any,
 ) -> torch.Tensor:
     total = torch.zeros_like(x, dtype=torch.float64)
-    for expert in ids.unique().tolist():
+    for expert in _local_experts(problem, ids):
         tokens, slots = (ids == expert).nonzero(as_tuple=True)
-        hidden = apply_activation(_exact_product(problem, x[tokens], gate_up, expert), problem.activation)
-        total[tokens] += weights[tokens, slots, None] * _exact_product(
-            problem, hidden.to(x.dtype), down, expert
-        )
+        projected = _exact_product(problem, x[tokens], gate_up, expert, options["gate_up_bias"])
+        hidden = apply_activation(projected, problem.activation).to(x.dtype)
+        result = _exact_product(problem, hidden, down, expert, options["down_bias"])
+        total[tokens] += weights[tokens, slots, None] * result
     return total.float()
 
 
 def draw_routing(problem: MoeProblem, load: str, random: torch.Generator) -> tuple[torch.Tensor, ...]:
     """Top-k weights and ids. Of an odd number of experts the last is shared, and takes every token.
 
-    Under a skewed load the r-th expert is drawn about 1/r as often as the first.
+    Under a "skewed" load the r-th expert is drawn about 1/r as often as the first. A load such as "even/8"
+    is that of one of 8 expert-parallel ranks: most ids name the others' experts, and none is shared.
     """
-    shared = int(problem.experts % 2 == 1 and problem.top_k > 1)
-    experts, top_k = problem.experts - shared, problem.top_k - shared
+    spread, _, stated = load.partition("/")
+    ranks = max(int(stated or 1), ceil_div(problem.top_k, problem.experts))
+    shared = int(problem.experts % 2 == 1 and problem.top_k > 1 and ranks == 1)
+    experts, top_k = problem.experts * ranks - shared, problem.top_k - shared
     scores = torch.randn(problem.m, experts, generator=random, device=random.device)
-    if load == "skewed":
+    if spread == "skewed":
         gumbel = -torch.empty_like(scores).exponential_(generator=random).log()
         scores = gumbel - torch.arange(1, experts + 1, device=random.device).log()
     weights, ids = scores.softmax(1).topk(top_k)
+    if ranks > 1:  # The slowest rank sets the pace, and that is one with some work.
+        ids = (ids - ids[0, 0]) % experts
     pad = torch.nn.functional.pad
-    return pad(weights, (0, shared), value=1.0), pad(ids, (0, shared), value=experts).int()
+    weights, ids = pad(weights, (0, shared), value=1.0), pad(ids, (0, shared), value=experts)
+    return weights.to(problem.topk_weights), ids.to(problem.topk_ids)
 
 
 @functools.lru_cache(1)

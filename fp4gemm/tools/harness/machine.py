@@ -1,10 +1,8 @@
 """What a measurement was made on."""
 
-from importlib import metadata
-
 import torch
 
-from fp4gemm.target import Target, target_of
+from fp4gemm.target import Target, target_of, triton_version
 
 
 def default_device() -> torch.device:
@@ -15,18 +13,6 @@ def gpu_target(command: str) -> Target:
     if not torch.cuda.is_available():
         raise ValueError(f"{command} times kernels on a GPU, and torch {torch.__version__} finds none here")
     return target_of(default_device())
-
-
-def installed_version(*distributions: str) -> str | None:
-    """The version of the first of these that is installed."""
-    for name in distributions:
-        for found in metadata.distributions(name=name):
-            return found.version
-    return None
-
-
-def triton_version() -> str | None:
-    return installed_version("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton")
 
 
 def describe_machine() -> dict[str, str]:

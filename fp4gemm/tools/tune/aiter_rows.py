@@ -11,7 +11,8 @@ from fp4gemm.backends.gfx950.routes import GFX950
 from fp4gemm.backends.registry import named_target
 from fp4gemm.backends.route import Choice
 from fp4gemm.problem import LinearProblem
-from fp4gemm.routing.table.files import LARGEST_TABLE
+from fp4gemm.routing.router import decide
+from fp4gemm.routing.table.files import LARGEST_TABLE, active_rows
 from fp4gemm.routing.table.format import clipped
 from fp4gemm.routing.table.writing import LONGEST_LINE, row_lines
 from fp4gemm.tools.harness.csv_files import read_csv, whole_number
@@ -60,6 +61,10 @@ def overlay_text(lines: list[TunedLine]) -> bytes:
 
 
 def _tuned_line(number: int, header: list[str], cells: list[str]) -> TunedLine:
+    if "experts" in header:
+        raise ValueError(
+            "this table holds MoE rows, and only dense GEMMs can be imported; `fp4gemm tune` takes its shapes"
+        )
     for name, written in _NEEDED.items():
         if name not in header:
             raise ValueError(f"the header has no column {written}; this is not a table that aiter has tuned")
@@ -84,6 +89,8 @@ def _tuned_line(number: int, header: list[str], cells: list[str]) -> TunedLine:
         reason = "its kernel takes weights that are not shuffled"
     elif split:
         reason = "it splits K, which sums in bf16 with atomics; hip_asm never does"
+    elif not error_ratio >= 0:
+        reason = f"its errRatio is {error_ratio}, so aiter's tuner did not check its results"
     elif error_ratio > _LARGEST_ERROR_RATIO:
         reason = f"aiter's tuner found {error_ratio:.0%} of its results wrong"
     tile = kernel[2] if kernel else ""
@@ -109,4 +116,7 @@ def _why_refused(m: int, n: int, k: int, tile: str) -> str | None:
         HIP_ASM.configure({"tile": tile}, problem, target)
     except ValueError as error:
         return str(error)
+    # aiter's tuner timed neither the quantiser nor our routes, so it can only say which tile is best.
+    if (today := decide(problem, target, active_rows(None)).route) is not HIP_ASM:
+        return f"it takes {today.name}, which is estimated faster than a quantiser and an ASM GEMM"
     return None

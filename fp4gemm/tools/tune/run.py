@@ -15,6 +15,7 @@ from fp4gemm.backends.route import Choice
 from fp4gemm.files import write_atomically
 from fp4gemm.format.tensor import prepared_layout
 from fp4gemm.problem import MoeProblem, Problem, chunk_tokens
+from fp4gemm.routing.cells import option_cells
 from fp4gemm.routing.table.checks import check_row, route_of
 from fp4gemm.routing.table.edit import save_row
 from fp4gemm.routing.table.files import SHIPPED_TABLE, read_rows, shipped_rows
@@ -38,6 +39,19 @@ from fp4gemm.tools.tune.trials import TrialRunner
 _BATCH = 12
 
 
+def _as_routed(problem: Problem) -> Problem:
+    return (
+        replace(problem, m=min(problem.m, chunk_tokens(problem.top_k)))
+        if isinstance(problem, MoeProblem)
+        else problem
+    )
+
+
+def _row_key(problem: Problem) -> tuple[str, str, str]:
+    """A row matches on no other option, so calls that agree in these share one."""
+    return label(problem), problem.precision, problem.layout
+
+
 @dataclass
 class TuningRun:
     table: Path
@@ -52,8 +66,6 @@ class TuningRun:
     # How often to try variations of the fastest configs, and the seconds after which no such round starts.
     rounds: int = 2
     budget: float = math.inf
-    # Of the weights, if not the one that prepare() gives.
-    layout: str | None = None
 
     @property
     def journal(self) -> Path:
@@ -62,10 +74,14 @@ class TuningRun:
 
     def plan(self, problems: Sequence[Problem]) -> list[Search]:
         rows = self._rows()
-        routed = dict.fromkeys(map(self._as_routed, problems))
+        by_row: dict[tuple[str, str, str], list[Problem]] = {}
+        for problem in dict.fromkeys(map(_as_routed, problems)):
+            by_row.setdefault(_row_key(problem), []).append(problem)
         # Problems of one weight follow each other, so that it is drawn once.
-        ordered = sorted(routed, key=lambda p: (p.op, label(replace(p, m=1)), p.m))
-        return [plan_search(problem, self.target, rows, self.routes) for problem in ordered]
+        ordered = sorted(
+            by_row.values(), key=lambda calls: (calls[0].op, label(replace(calls[0], m=1)), calls[0].m)
+        )
+        return [plan_search(problem, self.target, rows, self.routes, kin) for problem, *kin in ordered]
 
     def results(self, problems: Sequence[Problem], progress: Progress) -> Iterator[dict[str, Any]]:
         """Each problem's record, once its row is saved. Those that a stopped run finished come first."""
@@ -131,27 +147,34 @@ class TuningRun:
             return "failed"
         row = self._row(search, chosen)
         # A row cannot name the portable form of a route that has a native one.
-        if (chosen == search.current and search.current_row) or route_of(row).form != chosen.form:
+        if route_of(row).form != chosen.form:
             return "kept"
+        row = self._widened(row, search.problem, problems) if self.cover else row
+        verdict = "replaced" if search.current_row else "added"
+        if chosen == search.current and search.current_row:
+            below = row.sizes["m"][0], search.current_row.sizes["m"][0] - 1
+            if below[0] > below[1]:
+                return "kept"
+            row, verdict = replace(row, sizes=row.sizes | {"m": below}), "added"
         if not self.dry_run:
-            row = self._widened(row, search.problem, problems) if self.cover else row
-            if any(other.layout and shared_sizes(other, row) for other in self._own_rows(check=False)):
+            unprepared = search.problem.layout != prepared_layout(self.target.arch)
+            if unprepared or any(old.layout and shared_sizes(old, row) for old in self._own_rows(False)):
                 row = replace(row, layout=search.problem.layout)
             save_row(self.table, row)
-        return "replaced" if search.current_row else "added"
+        return verdict
 
     def _widened(self, row: Row, problem: Problem, problems: list[Problem]) -> Row:
-        below = [p.m for p in problems if p.m < problem.m and replace(p, m=problem.m) == problem]
+        below = [
+            p.m
+            for p in problems
+            if p.m < problem.m and _row_key(replace(p, m=problem.m)) == _row_key(problem)
+        ]
         wide = replace(row, sizes=row.sizes | {"m": (max(problem.m // 2, *below, 0) + 1, problem.m)})
         try:
             check_row(wide)
         except ValueError:  # The config does not suit the smallest M.
             return row
         return wide
-
-    def _as_routed(self, problem: Problem) -> Problem:
-        m = min(problem.m, chunk_tokens(problem.top_k)) if isinstance(problem, MoeProblem) else problem.m
-        return replace(problem, m=m, layout=self.layout or prepared_layout(self.target.arch))
 
     def _rows(self, check: bool = True) -> list[Row]:
         is_shipped = self.table.resolve() == SHIPPED_TABLE.resolve()
@@ -162,7 +185,7 @@ class TuningRun:
 
     def _key(self, problem: Problem) -> str:
         settings = self.machine, self.runner.load, sorted(self.routes), self.min_gain, self.cover, self.rounds
-        return json.dumps([label(problem), problem.precision, problem.rounding.ties, *settings])
+        return json.dumps([label(problem), option_cells(problem), *settings])
 
     def _read_journal(self) -> dict[str, Any]:
         if self.dry_run or not self.journal.exists():

@@ -2,13 +2,14 @@
 
 import statistics
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fp4gemm.backends.registry import backends_for
 from fp4gemm.backends.route import Choice, Config, Route, is_among
 from fp4gemm.problem import Problem
-from fp4gemm.routing.router import decide
+from fp4gemm.routing.cells import option_cells
+from fp4gemm.routing.router import Decision, decide, why_unusable
 from fp4gemm.routing.table.format import sizes_of
 from fp4gemm.routing.table.row import Row
 from fp4gemm.target import Target
@@ -29,6 +30,8 @@ class Search:
     current: Choice
     current_row: Row | None
     rule: Choice
+    # Calls that differ from the problem in their options alone. They share its row, so it must suit them.
+    kin: Sequence[Problem] = ()
     # The challengers' routes, and the candidate that each variation was made from.
     routes: dict[str, Route] = field(default_factory=dict)
     parents: dict[Choice, Choice] = field(default_factory=dict)
@@ -46,7 +49,8 @@ class Search:
     def enter(self, route: Route, configs: Iterable[Config], target: Target) -> list[Choice]:
         """Adds the configs that are new once complete, and that the kernel can take."""
         whole = (route.complete(given, self.problem, target) for given in configs)
-        taken = (config for config in whole if not route.rejects(config, self.problem, target))
+        calls = self.problem, *self.kin
+        taken = (config for config in whole if not any(why_unusable(route, config, p, target) for p in calls))
         known = set(self.candidates)
         new = [
             c
@@ -71,12 +75,24 @@ def tunable_routes(op: str, arch: str, layout: str) -> list[Route]:
 
 
 def plan_search(
-    problem: Problem, target: Target, rows: Sequence[Row], routes: Collection[str] = ()
+    problem: Problem,
+    target: Target,
+    rows: Sequence[Row],
+    routes: Collection[str] = (),
+    kin: Sequence[Problem] = (),
 ) -> Search:
     """`routes` restricts the challengers. Today's choice and the rule's always take part."""
-    current, rule = decide(problem, target, rows), decide(problem, target, ())
+
+    def today(rows: Sequence[Row]) -> Decision:
+        """The first of the calls' own decisions that suits them all."""
+        calls = problem, *kin
+        decisions = [decide(call, target, rows) for call in calls]
+        suited = (d for d in decisions if not any(why_unusable(d.route, d.config, p, target) for p in calls))
+        return next(suited, decisions[0])
+
+    current, rule = today(rows), today(())
     seeded = list(dict.fromkeys([current.choice, rule.choice]))
-    search = Search(problem, seeded, current.choice, current.row, rule.choice)
+    search = Search(problem, seeded, current.choice, current.row, rule.choice, kin)
     for route in tunable_routes(problem.op, target.arch, problem.layout):
         wanted = route.name in routes if routes else not route.opt_in
         if wanted and not route.declines(problem, target):
@@ -159,6 +175,7 @@ def search_record(search: Search, chosen: Choice | None, verdict: str) -> dict[s
         "op": search.problem.op,
         **sizes_of(search.problem),
         "precision": search.problem.precision,
+        "options": option_cells(replace(search.problem, precision="a4w4", layout="plain")),
         "verdict": verdict,
         "chosen": chosen and entry(chosen),
         "best": best and entry(best),
