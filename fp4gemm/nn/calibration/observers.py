@@ -69,6 +69,13 @@ class Observer:
             hessian.tokens += len(x)
         self._last = given, hessian
 
+    def divide_inputs(self, names: list[str], scales: Tensor) -> None:
+        """As if each channel of these layers' inputs had been divided by its scale."""
+        for hessian in {self._hessians[name] for name in names if name in self._hessians}:
+            hessian.total.div_(scales).div_(scales[:, None])
+        for name in self._routed.keys() & names:
+            self._routed[name] = [((x / scales).to(x.dtype), ids) for x, ids in self._routed[name]]
+
     def rounded(self, model: nn.Module, names: list[str]) -> Iterator[tuple[str, list[MXFP4Tensor]]]:
         """Each layer's weights in MXFP4. A Hessian is freed once it is used."""
         self._last = None
