@@ -92,8 +92,8 @@ def test_each_layer_is_calibrated_on_what_the_float_model_gives_it(monkeypatch):
 
 
 def test_it_works_a_block_at_a_time(monkeypatch):
-    events, run = [], blocks._run_block
-    monkeypatch.setattr(blocks, "_run_block", lambda *a, **k: events.append(a[1]) or run(*a, **k))
+    events, run = [], blocks.Calibrator._observe
+    monkeypatch.setattr(blocks.Calibrator, "_observe", lambda *a, **k: events.append(a[1]) or run(*a, **k))
     model, threads = tiny("llama").train(), threading.active_count()
     convert(model, calibration=text(), exclude="lm_head", progress=lambda _, total: events.append(total))
     assert events == ["model.layers.0", *7 * [14], "model.layers.1", *7 * [14]]

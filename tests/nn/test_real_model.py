@@ -45,9 +45,9 @@ def test_it_follows_its_fake_quantised_copy(models, tokens):
     assert typical_error(logits(model, tokens), expected) < 0.1 * typical_error(original, expected)
 
 
-def test_the_command_reports_every_layer_and_the_sizes(written):
-    errors = [float(error) for error in re.findall(r"/210\].* error +([\d.]+)%", written[1])]
-    assert len(errors) == 210 and 8 < min(errors) < max(errors) < 16
+def test_the_command_reports_the_sizes_and_the_quality(written):
+    assert "converted 210 layers" in written[1] and "tokens of held-out text" in written[1]
+    assert 0.3 < float(re.search(r"KL divergence from the source +([\d.]+)", written[1])[1]) < 0.6
     assert "left lm_head alone" in written[1] and "from 269.0 MB to 113.1 MB" in written[1]
 
 

@@ -8,12 +8,10 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from fp4gemm.format.rounding import DEFAULT_ROUNDING
 from fp4gemm.integrations.transformers.checkpoints.configs import model_class, read_config
 from fp4gemm.integrations.transformers.checkpoints.folders import CONFIG, locate, read_json, read_tensors
-from fp4gemm.integrations.transformers.checkpoints.names import routes_into
 from fp4gemm.integrations.transformers.checkpoints.schemes import ROUNDING_KEY, read_scheme
 from fp4gemm.integrations.transformers.opening import METHOD
 from fp4gemm.nn.packed import PackedModule
@@ -93,22 +91,6 @@ def load(
         attn_implementation=attn_implementation,
     )
     return model.eval() if device_map else model.to(device).eval()
-
-
-def load_unquantized(source: str, revision: str | None) -> tuple[Any, dict[str, Tensor]]:
-    """A model to convert, and the stored tensors that its class has no place for, such as an MTP layer's."""
-    config, quantization = read_config(locate(source, revision, weights=False))
-    if quantization:
-        raise ValueError(
-            f"{source} is already quantised, with quant_method {quantization.get('quant_method')!r}"
-        )
-    folder = locate(source, revision, weights=True)
-    tensors = read_tensors(folder)
-    model = _from_folder(source, folder, config, dict(tensors), dtype="auto")
-    routes = routes_into(
-        model.state_dict(), model.base_model_prefix, get_model_conversion_mapping(model), tensors
-    )
-    return model, {key: tensor for key, tensor in tensors.items() if routes[key].target is None}
 
 
 def _from_folder(

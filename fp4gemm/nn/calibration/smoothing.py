@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_leaves
 from fp4gemm.nn.float_layers import is_plain_linear, k_last, weight_names
 from fp4gemm.nn.fused_experts import is_fused_experts
 
+# Set in a smoothed model's config. Its layers' inputs are not those that the float model's adapters expect.
+SMOOTHED_KEY = "fp4gemm_smoothed"
 # Powers of two are exact but for fp16's subnormals. A wrong fold moves results by tens of percent.
 _TOLERANCE = 1e-3
 _LARGEST_SCALE = 32.0
@@ -98,12 +100,9 @@ def _scales(model: nn.Module, fold: Fold) -> Tensor:
     """The square root of each channel's RMS over its weight column's, which evens out both."""
     layers = [model.get_submodule(name) for name in fold.readers]
     weights = [k_last(layer, _weight_of(layer)) for layer in layers]
-    columns = sum(
-        matrix.float().square().sum(0)
-        for weight in weights
-        for matrix in (weight if weight.dim() == 3 else [weight])
-    )
-    logs = ((fold.squares / fold.tokens).clamp(min=1e-10).log() - (columns + 1e-20).log()) / 4  # type: ignore[attr-defined]
+    matrices = (matrix for weight in weights for matrix in (weight if weight.dim() == 3 else [weight]))
+    columns = torch.stack([matrix.float().square().sum(0) for matrix in matrices]).sum(0)
+    logs = ((fold.squares / fold.tokens).clamp(min=1e-10).log() - (columns + 1e-20).log()) / 4
     scales = (logs - logs.median()).exp().clamp(1 / _LARGEST_SCALE, _LARGEST_SCALE)
     # No value that was seen comes within a factor of 16 of overflowing, unless it was already there.
     return scales.maximum((16 * fold.peaks).clamp(max=1))

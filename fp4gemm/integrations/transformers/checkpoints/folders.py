@@ -82,18 +82,6 @@ def read_json(path: Path) -> dict[str, Any]:
     return entries
 
 
-def copy_small_files(source: Path, destination: Path) -> None:
-    """What lies beside a model's weights and configs. JSON becomes plain UTF-8, which transformers needs."""
-    for path in {path for pattern in (*_SMALL_FILES, _TEMPLATES) for path in source.glob(pattern)}:
-        ours = path.name in (CONFIG, "generation_config.json") or path.name.endswith(".index.json")
-        if path.is_file() and not ours and not path.name.startswith("."):
-            content, copy = path.read_bytes(), destination / path.relative_to(source)
-            if path.suffix == ".json":
-                content = content.decode(json.detect_encoding(content)).encode()
-            copy.parent.mkdir(exist_ok=True)
-            copy.write_bytes(content)
-
-
 def read_tensors(folder: Path) -> dict[str, Tensor]:
     """Every tensor, mapped from its file and not yet read."""
     listed: dict[str, str] = {}
@@ -138,7 +126,7 @@ def replacing(folder: Path, stale: Iterable[str] = ()) -> Iterator[Path]:
             (work / "arriving").touch()
             new.mkdir()
             old.mkdir()
-            with _naming_system_errors(folder):
+            with naming_system_errors(folder):
                 yield new
             with _one_at_a_time(folder):
                 _swap(folder, work, [*WEIGHT_FILES, "generation_config.json", *stale])
@@ -154,7 +142,7 @@ def replacing(folder: Path, stale: Iterable[str] = ()) -> Iterator[Path]:
 
 
 @contextmanager
-def _naming_system_errors(folder: Path) -> Iterator[None]:
+def naming_system_errors(folder: Path) -> Iterator[None]:
     """safetensors and tokenizers report a full disk in exceptions of their own, and Python with no name."""
     try:
         yield
