@@ -24,6 +24,7 @@ from fp4gemm.sim.clock.estimate import estimate_launch
 from scripts.clock.aiter_source import moe_timings, triton_timings
 from scripts.clock.fit import Fit
 from scripts.clock.published import FOLDS, SEALED_FOLD, Timing, asm_timings, family_folds, read_timings
+from scripts.clock.reports import report_timings
 from scripts.clock.scores import Score, plot_scores
 
 _DISTINCT = 1.1  # two times are in an order only if they differ by this factor
@@ -38,16 +39,20 @@ def refit(
     traces: Annotated[
         Path | None, typer.Option(help="Keep traces in this folder. Empty it when tracing changes.")
     ] = None,
+    report: Annotated[
+        list[Path] | None, typer.Option(help="Fit to this file of `fp4gemm report` too. Repeatable.")
+    ] = None,
     every: Annotated[int, typer.Option(min=1, max=100, help="Use only every n-th ASM timing.")] = 1,
 ) -> None:
     """Fit the clock to aiter's ASM timings, and print its errors on timings that the fit never saw."""
     if write and (aiter is None or every > 1):
         raise typer.BadParameter("--write records the errors too, so it needs --aiter and every timing")
+    ours = [timing for path in report or () for timing in report_timings(path)]
     if aiter:  # first, so that a wrong clone or a missing FlyDSL is found before the long fit
         triton = _traced("triton_gemm", partial(triton_timings, aiter), traces)
         moe = _traced("moe_stages", partial(moe_timings, aiter), traces)
     asm = _traced("asm_gemm", asm_timings, traces, every)
-    fit = Fit([timing.traces[0] for timing in asm], [timing.us for timing in asm])
+    fit = Fit([timing.traces[0] for timing in asm + ours], [timing.us for timing in asm + ours])
     chip = Chip(*(float(f"{constant:.4g}") for constant in fit.to_all()))
     for name, ns in chip._asdict().items():
         print(f"{name:18}{ns:10.4g}" + f"  ({1 / ns:.0f} GB/s)" * name.endswith("_byte"))
@@ -64,6 +69,10 @@ def refit(
         in_order, pairs = pairs_in_order(triton, with_overhead)
         lines += [f"{with_overhead}  overhead {overhead:.2f} us; {in_order} of {pairs} pairs in order"]
         lines += [str(scores[-1])]
+    if ours:
+        unaided = fit.to(np.arange(len(asm + ours)) < len(asm))
+        for name, constants in ("Reports, held out", unaided), ("Reports, fitted", chip):
+            lines.append(str(Score.of(name, ours, _estimates(ours, constants))))
     print("\n".join(lines))
 
     if plot:
@@ -87,7 +96,8 @@ def _folds_by_tile(timings: Sequence[Timing]) -> np.ndarray:
 
 def held_out(label: str, timings: Sequence[Timing], fit: Fit, folds: np.ndarray) -> Score:
     """Each timing beside its estimate by constants fitted to the other folds."""
-    chips = [fit.to(folds != fold) for fold in range(FOLDS)]
+    reported = np.ones(len(fit.traces) - len(folds), bool)
+    chips = [fit.to(np.r_[folds != fold, reported]) for fold in range(FOLDS)]
     return Score.of(
         label, timings, [_estimates([t], chips[f])[0] for t, f in zip(timings, folds, strict=True)]
     )

@@ -58,7 +58,7 @@ def test_a_stopped_run_keeps_its_finished_shapes_and_the_earlier_file(use_kernel
     call = Worker.call
 
     def interrupted(worker, function, entry, *args, **options):
-        if function is comparison._time_entry and (entry.problem.m, entry.contender) == (2, "nimble"):
+        if function is comparison.time_entry and (entry.problem.m, entry.contender) == (2, "nimble"):
             raise KeyboardInterrupt
         return call(worker, function, entry, *args, **options)
 

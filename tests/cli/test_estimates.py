@@ -178,7 +178,7 @@ def test_bench_on_gfx950_puts_the_estimate_beside_each_time(no_workers, monkeypa
     monkeypatch.setattr(bench, "describe_machine", lambda: {"gpu": "Fake", "versions": ""})
     monkeypatch.setattr(Comparison, "_target", named_target("gfx950"))
     monkeypatch.setattr(Comparison, "_compile", lambda *arguments: None)
-    monkeypatch.setattr(comparison, "_time_entry", lambda *arguments: 10.0)
+    monkeypatch.setattr(comparison, "time_entry", lambda *arguments: 10.0)
     with simulator():  # which has aiter
         text = invoke("bench 256x4096x2048 --no-peers --json b.json")
     us = round(fp4gemm.estimate(LinearProblem(256, 4096, 2048)).us, 2)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 import fp4gemm
-from fp4gemm import Choice, MoeProblem, MXFP4Tensor, Rounding
+from fp4gemm import MoeProblem, Rounding
 from fp4gemm.backends.common.moe_sort import find_tile, most_tiles
 from fp4gemm.backends.common.quantizer_spec import QuantizerSpec
 from fp4gemm.backends.gfx950.kernels.dense import tile_of_program
@@ -17,7 +17,7 @@ from fp4gemm.format.rotation import rotate_blocks
 from fp4gemm.format.rounding import SCALE_CARRY, TIE_RULES, encode_blocks
 from fp4gemm.problem import MoeOperands
 from fp4gemm.target import target_of
-from tests.gfx950.calls import exact_product
+from fp4gemm.tools.report.assumptions import check_every_code_under_every_scale, every_value
 
 
 @pytest.fixture(
@@ -34,19 +34,6 @@ def device(request):
 def skip_without_gfx950(device):
     if target_of(torch.device(device)).arch != "gfx950":
         pytest.skip("needs gfx950's instructions")
-
-
-def every_value(dtype):
-    """Every bit pattern among its neighbours and under larger maxima, and every mantissa as a maximum."""
-    patterns = torch.arange(1 << 16).to(torch.int16).view(dtype)
-    neighbours = patterns.view(-1, 16)
-    larger = [
-        torch.cat([neighbours, (neighbours.float() * factor).to(dtype)], 1) for factor in (1, 2, 4, 8, 16)
-    ]
-    leaders = patterns[0x3C00:0x4000]
-    alone = torch.zeros(len(leaders), 32, dtype=dtype)
-    alone[torch.arange(len(leaders)), torch.arange(len(leaders)) % 31] = leaders
-    return torch.cat([*larger, alone])
 
 
 def quantised(x, spec):
@@ -94,21 +81,9 @@ def test_blocks_are_rotated_to_the_bit(device, dtype):
 @pytest.mark.parametrize("form", ["native", "portable"])
 @pytest.mark.parametrize("precision", ["a4w4", "a8w4", "a16w4"])
 def test_every_code_under_every_scale_is_multiplied_exactly(device, precision, form):
-    """Weight row s has scale s. A row of x picks one code, by a factor that keeps some scales in range."""
     if form == "native":
         skip_without_gfx950(device)
-    codes = (torch.arange(16, dtype=torch.uint8) * 17).expand(256, 16).clone()
-    codes[253:255] &= 0x99  # larger values under these two scales are beyond fp32
-    w = MXFP4Tensor.from_packed(codes, torch.arange(256, dtype=torch.uint8)[:, None])
-    x = torch.cat([torch.eye(32)[::2] * 2.0**60, torch.eye(32)[1::2] * 2.0**-60]).bfloat16()
-    y = fp4gemm.linear(
-        x.to(device), w.to(device), precision=precision, route=Choice("direct", form=form)
-    ).cpu()
-    exact = exact_product(x, w, precision)
-    in_range = (exact == 0) | (exact.abs() >= 2.0**-126) & (exact.abs() < 2.0**127)
-    assert in_range[:16, 0].all() and in_range[16:, 254].all()
-    assert torch.equal(y[in_range].double(), exact[in_range])
-    assert y[:, 255].isnan().all()
+    check_every_code_under_every_scale(device, precision, form)
 
 
 @triton.jit(do_not_specialize=["tiles_m", "tiles_n"])

@@ -96,7 +96,7 @@ class Comparison:
 
     def _time(self, worker: Worker, entries: list[Entry], record: dict[str, Any]) -> None:
         for entry in entries:
-            if us := self._ask(worker, _time_entry, entry, record, self.repeats):
+            if us := self._ask(worker, time_entry, entry, record, self.repeats):
                 record["runs"].setdefault(entry.contender, []).append(round(us, 3))
         sound = {name: runs for name, runs in record["runs"].items() if name not in record["failures"]}
         record["us"] = {name: statistics.median(runs) for name, runs in sound.items()}
@@ -108,7 +108,7 @@ class Comparison:
 
     def _profile(self, worker: Worker, entries: list[Entry], record: dict[str, Any]) -> None:
         for entry in (entry for entry in entries if entry.contender in OURS):
-            if launches := self._ask(worker, _profile_entry, entry, record):
+            if launches := self._ask(worker, profile_entry, entry, record):
                 record["stages"][entry.contender] = launches
 
     def _estimate(self, worker: Worker, entries: list[Entry], record: dict[str, Any]) -> None:
@@ -157,7 +157,7 @@ class Comparison:
         try:
             return worker.call(function, entry, self.device, *more, timeout=self.timeout)
         except CallFailedError as failure:
-            record["failures"][entry.contender + " stages" * (function is _profile_entry)] = str(failure)
+            record["failures"][entry.contender + " stages" * (function is profile_entry)] = str(failure)
             return None
 
 
@@ -184,7 +184,7 @@ def _checked_call(case: Case, name: str) -> Callable[[], object]:
     return lambda: call(case.timed_x)
 
 
-def _time_entry(entry: Entry, device: str, repeats: int) -> float:
+def time_entry(entry: Entry, device: str, repeats: int) -> float:
     case = case_for(entry.problem, device, entry.load)
     if entry.contender == FLOOR:
         from fp4gemm.tools.bench.floor import floor_us
@@ -196,7 +196,7 @@ def _time_entry(entry: Entry, device: str, repeats: int) -> float:
 def _hard_value_ratios(entry: Entry, device: str, repeats: int) -> dict[str, float]:
     """The time on each kind of hard values, over the time on normal ones."""
     case, precision = case_for(entry.problem, device, entry.load), entry.problem.precision
-    clean, ratios = _time_entry(entry, device, repeats), {}
+    clean, ratios = time_entry(entry, device, repeats), {}
     for name, change in HARD_VALUES.items():
         hard = with_hard_values(case, change)
         check_hard_case(hard, precision)
@@ -204,7 +204,7 @@ def _hard_value_ratios(entry: Entry, device: str, repeats: int) -> dict[str, flo
     return ratios
 
 
-def _profile_entry(entry: Entry, device: str) -> list[dict[str, Any]]:
+def profile_entry(entry: Entry, device: str) -> list[dict[str, Any]]:
     case = case_for(entry.problem, device, entry.load)
     return time_launches(lambda: case.run(case.timed_x, entry.problem.precision, None))
 
