@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import fp4gemm
-from benchmarks.gfx950_estimates import CONTEST_SHAPES
 from fp4gemm import Choice, LinearProblem, MoeProblem
+from fp4gemm.tools.harness.shapes import SUITES
 from tests.contract.cases import Layer, assert_accurate, exact_moe
 from tests.gfx950.calls import exact_product, launch_on_blanks, moe_operands, random_weight
 from tests.gfx950.counts import (
@@ -23,6 +23,7 @@ from tests.gfx950.counts import (
 from tests.support import excess_error
 
 pytestmark = pytest.mark.sim
+CONTEST_SHAPES = [(problem.m, problem.n, problem.k) for problem in SUITES["contest"]]
 LAUNCHES = {"direct": 1, "split_k": 2, "two_pass": 2, "hip_asm": 2}
 
 
