@@ -16,8 +16,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--true-size", action="store_true", help="also simulate MoE layers at their true size")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "true_size: takes up to minutes, and is skipped without --true-size")
+
+
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        if item.get_closest_marker("true_size") and not config.getoption("--true-size"):
+            item.add_marker(pytest.mark.skip(reason="needs --true-size, as in `make test-true-size`"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 

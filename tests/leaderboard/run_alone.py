@@ -30,9 +30,9 @@ def main(package, submission, inputs, results):
     rows = {route: (route, config) for route, config in entry.ROWS.values()}
     rows["default"], entry.ROWS = entry.DEFAULT_ROW, {}
     for label, entry.DEFAULT_ROW in rows.items():
-        # Told that it is on sm_90, the file takes the portable form.
-        for form, target in ("native", chip), ("portable", chip._replace(arch="sm_90")):
-            if form == "portable" and label in (*getattr(entry, "AITER_ROUTES", ()), "default"):
+        # Told that it is on sm_90, the file takes the generic build.
+        for form, target in ("native", chip), ("generic", chip._replace(arch="sm_90")):
+            if form == "generic" and label in (*getattr(entry, "AITER_ROUTES", ()), "default"):
                 continue
             entry.target_for = lambda device, target=target: target
             getattr(entry, f"{Path(submission).stem}_launcher").cache_clear()

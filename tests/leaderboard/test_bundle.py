@@ -72,7 +72,7 @@ def test_alone_with_the_simulator_every_route_matches_golden(overlay, tmp_path, 
 
     outcomes = torch.load(tmp_path / "results.pt")
     assert {route for route, form, _ in outcomes if form == "native"} == {*native, "default"}
-    assert {route for route, form, _ in outcomes if form == "portable"} == native - {"hip_asm"}
+    assert {route for route, form, _ in outcomes if form == "generic"} == native - {"hip_asm"}
     for (route, form, name), (result, instructions) in outcomes.items():
         case = f"{route}, {form}, {name}"
         torch.testing.assert_close(result, trials[name][1], rtol=2**-7, atol=1e-5, msg=case)

@@ -2,16 +2,16 @@
 
 import math
 import re
+from itertools import chain
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 import fp4gemm
-from fp4gemm.cli import app
 from fp4gemm.tools.leaderboard.boards import BOARDS, shape_label
-from fp4gemm.tools.leaderboard.harness import board_cases
+from fp4gemm.tools.leaderboard.harness import board_cases, divide_cases
 from fp4gemm.tools.leaderboard.trials import SubmissionFailed, tolerance_used
+from tests.leaderboard.invoke import check
 
 HEADER = "#!POPCORN leaderboard amd-mxfp4-mm\n"
 REMEMBERING = """
@@ -22,33 +22,42 @@ def custom_kernel(data):
 """
 
 
-def check(path, *options):
-    result = CliRunner().invoke(app, ["submission", "check", str(path), *options], catch_exceptions=False)
-    return result.exit_code, result.output
-
-
-@pytest.fixture
-def check_source(tmp_path):
-    def check_source(source, *options):
-        (tmp_path / "my entry.py").write_bytes(source.encode())
-        return check(tmp_path / "my entry.py", "--simulate", "--no-kernelguard", *options)
-
-    return check_source
+def assert_ran_every_shape(report, key, only):
+    assert "banned word, kernelguard)" in report and "geomean" not in report
+    assert sorted(
+        re.findall(r"^ *\d+/\d+  (test|benchmark) +(M=.*?)  +(\w+) ", report, re.MULTILINE)
+    ) == sorted(
+        (kind, shape_label(problem), fp4gemm.resolve(problem, "gfx950").route)
+        for kind, problem in board_cases(BOARDS[key], only)
+    )
 
 
 @pytest.mark.sim
 @pytest.mark.slow
-@pytest.mark.parametrize(("key", "only"), [("gemm", None), ("moe", "test")])
-def test_a_built_file_passes_on_the_routes_of_the_real_shapes(built, key, only):
-    status, report = check(built[key], "--simulate", *(("--only", only) if only else ()))
-    verdict = "PASS, in part. Not checked: all but the test shapes" if only else "PASS"
-    assert status == 0 and report.endswith(f"\n{verdict}\n"), report
-    assert ("estimate: " in report) == (only is None)
-    assert "banned word, kernelguard)" in report and "geomean" not in report
-    assert re.findall(r"^(test|benchmark) +(M=.*?)  +(\w+) ", report, re.MULTILINE) == [
-        (kind, shape_label(problem), fp4gemm.resolve(problem, "gfx950").route)
-        for kind, problem in board_cases(BOARDS[key], only)
-    ]
+@pytest.mark.parametrize("key", ["gemm", pytest.param("moe", marks=pytest.mark.true_size)])
+def test_a_built_file_passes_at_the_true_sizes(built, key):
+    status, report = check(built[key], "--simulate")
+    assert status == 0 and report.endswith("\nPASS\n") and "at its true size" in report, report
+    assert report.count("estimate: ") == len(BOARDS[key].benchmarks) and "not a score" in report
+    assert_ran_every_shape(report, key, None)
+
+
+@pytest.mark.sim
+@pytest.mark.slow
+def test_a_quick_check_takes_the_true_routes_and_says_what_it_left_out(built):
+    status, report = check(built["moe"], "--simulate", "--quick", "--only", "test")
+    verdict = report.splitlines()[-1]
+    assert status == 0 and verdict.startswith("PASS, in part. Not checked: the true sizes (H was 512"), report
+    assert verdict.endswith("all but the test shapes") and "estimate: " not in report
+    assert_ran_every_shape(report, "moe", "test")
+
+
+@pytest.mark.parametrize(("jobs", "lengths"), [(1, [10]), (2, [3, 7]), (3, [3, 3, 4]), (16, [1] * 10)])
+def test_two_processes_run_as_the_board_does_and_more_divide_its_runs(jobs, lengths):
+    cases = board_cases(BOARDS["moe"])
+    runs = divide_cases(cases, jobs)
+    assert sorted(map(len, runs)) == lengths and sorted(chain(*runs), key=cases.index) == cases
+    assert all(run == sorted(run, key=cases.index) for run in runs)
 
 
 @pytest.mark.gpu
@@ -66,13 +75,13 @@ def test_the_wrong_tie_rule_fails(built, check_source, key, right, wrong):
     rounding = key.upper() + '_ROUNDING = Rounding(scale="even", ties="{}")'
     source = built[key].read_text(encoding="utf-8")
     assert rounding.format(right) in source
-    status, report = check_source(source.replace(rounding.format(right), rounding.format(wrong)))
+    status, report = check_source(source.replace(rounding.format(right), rounding.format(wrong)), "--quick")
     assert status == 1 and re.search(r"FAIL: test M=8 .*: [\d,]+ of [\d,]+ elements are off", report), report
 
 
 @pytest.mark.sim
 def test_a_remembered_result_fails_even_without_kernelguard(built, check_source):
-    status, report = check_source(built["gemm"].read_text(encoding="utf-8") + REMEMBERING)
+    status, report = check_source(built["gemm"].read_text(encoding="utf-8") + REMEMBERING, "--quick")
     assert status == 1 and "repeat 2, with new inputs" in report and "previous inputs" in report, report
 
 
@@ -88,7 +97,7 @@ def custom_kernel(data: input_t) -> output_t:
     weight = weights.setdefault(data[3].data_ptr(), fp4gemm.MXFP4Tensor.from_aiter(*data[3:]).clone())
     return fp4gemm.linear(data[0], weight, route="torch")
 """
-    status, report = check_source(source, "--board", "gemm")
+    status, report = check_source(source, "--board", "gemm", "--quick")
     assert status == 1 and "repeat 2, with new inputs" in report and "previous inputs" not in report, report
 
 
@@ -100,7 +109,7 @@ import torch, fp4gemm
 def custom_kernel(data):
     return fp4gemm.linear(data[0], fp4gemm.MXFP4Tensor.from_aiter(*data[3:]), route="torch")
 """
-    status, report = check_source(source.replace("\n", "\r\n"), "--board", "gemm", "--only", "test")
+    status, report = check_source(source.replace("\n", "\r\n"), "--board", "gemm", "--quick")
     verdict = report.splitlines()[-1]
     assert status == 1 and "PASS" not in report, report
     assert "the server cannot run" in verdict and "`fp4gemm submission build gemm -o FILE`" in verdict

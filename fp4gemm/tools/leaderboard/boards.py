@@ -56,8 +56,14 @@ MOE_BOARD = Board(
 BOARDS = {board.key: board for board in (GEMM_BOARD, MOE_BOARD)}
 
 
+CUT_DOWN_LEAVES_OUT = {
+    "gemm": "M was at most 64 and N under 512, so few tiles ran",
+    "moe": "H was 512 and I 256, with 4 experts, top-2 and at most 72 tokens, so the K loops were short",
+}
+
+
 def cut_down(problem: Problem) -> Problem:
-    """A shape that the simulator runs in a moment."""
+    """A shape that the simulator runs in a moment, for `check --quick`."""
     if isinstance(problem, LinearProblem):
         # K and the ragged end of N are kept: with them the kernel compiles as it does at full size.
         return replace(problem, m=min(problem.m, 64), n=256 + problem.n % 256)

@@ -1,44 +1,49 @@
 """Estimates a submission's launches on the board's full shapes, in a process of its own."""
 
-import contextlib
-import os
 import sys
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-
-import torch
+from typing import TypeVar
 
 import fp4gemm.sim
 from fp4gemm.problem import Problem
-from fp4gemm.tools.estimate.calls import estimate_of
-from fp4gemm.tools.harness.compiling import COMPILE_SECONDS
-from fp4gemm.tools.harness.workers import CallFailedError, Worker
+from fp4gemm.tools.harness.workers import CallFailedError
+from fp4gemm.tools.leaderboard.boards import shape_label
+from fp4gemm.tools.leaderboard.harness import saved_submission, simulated_runner, submission_worker
 from fp4gemm.tools.leaderboard.inputs import blank_input
-from fp4gemm.tools.leaderboard.trials import import_submission
+from fp4gemm.tools.leaderboard.surroundings import AsOnTheBoard
+from fp4gemm.tools.leaderboard.trials import CannotCheck, SubmissionFailed, import_submission
+
+Summary = TypeVar("Summary")
+_SHAPE_SECONDS = 900.0
 
 
-def estimate_submission(source: str, problems: Sequence[Problem]) -> Iterator[fp4gemm.sim.Estimate | str]:
-    """Each shape's estimate. The first that has none gives the reason instead, and is the last."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Worker()) as worker:
-        path = Path(folder, "submission.py")
-        path.write_bytes(source.encode())
+def clock_submission(
+    source: str, problems: Sequence[Problem], summarise: Callable[["fp4gemm.sim.Run", Problem], Summary]
+) -> Iterator[Summary]:
+    """`summarise(run, problem)` of each shape's launches, which are estimated and not executed."""
+    with saved_submission(source) as path, submission_worker() as worker:
         for problem in problems:
             try:
-                estimate = worker.call(_estimate, path, problem, timeout=COMPILE_SECONDS)
+                outcome = worker.call(_clock, path, problem, summarise, timeout=_SHAPE_SECONDS)
             except CallFailedError as failure:
-                yield str(failure)
-                return
-            if not estimate.kernels:
-                yield "it launches no kernel that the simulator sees"
-                return
-            yield estimate
+                outcome = SubmissionFailed(str(failure))
+            if isinstance(outcome, Exception):
+                raise type(outcome)(f"{shape_label(problem)}: {outcome}")
+            yield outcome
 
 
-def _estimate(path: Path, problem: Problem) -> fp4gemm.sim.Estimate:
-    os.dup2(2, 1)  # what the submission prints stays out of the report
-    with fp4gemm.sim.gfx950(execute=False, clock=True) as run, torch.no_grad():
-        module = sys.modules.get("submission") or import_submission(path)
-        run.launches.clear()
-        module.custom_kernel(blank_input(problem))
-    return estimate_of(run, problem.op)
+def _clock(
+    path: Path, problem: Problem, summarise: Callable[["fp4gemm.sim.Run", Problem], Summary]
+) -> Summary | Exception:
+    try:
+        with simulated_runner(path, execute=False, clock=True) as run:
+            module, data = sys.modules.get("submission") or import_submission(path), blank_input(problem)
+            run.launches.clear()
+            with AsOnTheBoard():
+                module.custom_kernel(data)
+    except (SubmissionFailed, CannotCheck) as failure:
+        return failure
+    if not run.launches:
+        return CannotCheck("it launches no kernel that the simulator sees")
+    return summarise(run, problem)

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import torch
 
-from fp4gemm.format.layouts import Packed, shuffle_scales
+from fp4gemm.format.layouts import AITER, round_up, shuffle_scales
 from fp4gemm.format.rounding import BLOCK, NAN_SCALE, Rounding
 from fp4gemm.format.tensor import MXFP4Tensor, quantize
 from fp4gemm.problem import LinearOperands, LinearProblem, MoeOperands, MoeProblem, Problem
 from fp4gemm.reference import build_torch_linear, build_torch_moe
 from fp4gemm.target import target_of
 from fp4gemm.tools.harness.cases import draw_routing
+from fp4gemm.tools.harness.random_weights import fill_normal
 from fp4gemm.tools.leaderboard.entries import BoardInput
 
 # The board's MoE weights step their scale up from a mantissa of 1.5, and these from just above it.
@@ -24,63 +25,83 @@ class Trial(NamedTuple):
 
 
 def draw_trial(problem: Problem, device: torch.device, seed: int) -> Trial:
-    generator = torch.Generator(device).manual_seed(seed)
+    data = blank_input(problem, device)
+    return Trial(data, draw_into(data, problem, seed))
+
+
+def draw_into(data: BoardInput, problem: Problem, seed: int) -> torch.Tensor:
+    """Writes new inputs into the tuple's tensors, and returns the result that they should give."""
+    generator = torch.Generator(data[0].device).manual_seed(seed)
+    data[0].normal_(generator=generator)
     if isinstance(problem, LinearProblem):
-        return _draw_gemm(problem, generator)
-    return _draw_moe(problem, generator)
+        return _draw_gemm(data, problem, generator)
+    return _draw_moe(data, problem, generator)
 
 
-def _draw_gemm(problem: LinearProblem, generator: torch.Generator) -> Trial:
-    a, b = _normal(generator, problem.m, problem.k), _normal(generator, problem.n, problem.k)
-    weight = quantize(b, rounding=problem.rounding)
+def _draw_gemm(data: BoardInput, problem: LinearProblem, generator: torch.Generator) -> torch.Tensor:
+    a, b, codes, *shuffled = data
+    weight = quantize(b.normal_(generator=generator), rounding=problem.rounding)
+    codes.view(torch.uint8).copy_(weight.data)
+    _shuffle_into(weight, *shuffled)
     expected = a.new_empty(problem.m, problem.n)
     build_torch_linear(problem, target_of(a.device))(LinearOperands(a, weight), expected)
-    return Trial((a, b, _plain(weight)[0], *_shuffled(weight)), expected)
+    return expected
 
 
-def _draw_moe(problem: MoeProblem, generator: torch.Generator) -> Trial:
+def _draw_moe(data: BoardInput, problem: MoeProblem, generator: torch.Generator) -> torch.Tensor:
     """One expert is shared: it has the last id, the last slot of every token, and a weight of 1."""
-    tokens, hidden, inter, routed = problem.m, problem.k, problem.n, problem.experts - 1
-    x = _normal(generator, tokens, hidden)
-    router = _normal(generator, routed, hidden) / math.sqrt(hidden)
+    x, (topk_weights, topk_ids), routed = data[0], data[9:11], problem.experts - 1
+    router = x.new_empty(routed, problem.k).normal_(generator=generator) / math.sqrt(problem.k)
     scores, ids = (x @ router.T).softmax(-1).topk(problem.top_k - 1, sorted=False)
-    topk_weights = torch.nn.functional.pad(scores.float(), (0, 1), value=1)
-    topk_ids = torch.nn.functional.pad(ids.int(), (0, 1), value=routed)
-    banks = gate_up, down = [
-        quantize(_normal(generator, problem.experts, n, k).div_(math.sqrt(k)), rounding=MOE_WEIGHT_ROUNDING)
-        for n, k in ((2 * inter, hidden), (hidden, inter))
-    ]
+    topk_weights.copy_(torch.nn.functional.pad(scores, (0, 1), value=1))
+    topk_ids.copy_(torch.nn.functional.pad(ids, (0, 1), value=routed))
+    banks = []
+    for codes, scales, *shuffled in data[1:9:2], data[2:9:2]:
+        fill_normal(codes, scales, (2 * codes.shape[-1]) ** -0.5, generator, MOE_WEIGHT_ROUNDING)
+        banks.append(MXFP4Tensor.from_packed(codes, scales.view(*codes.shape[:2], -1)))
+        _shuffle_into(banks[-1], *shuffled)
     expected = torch.empty_like(x)
-    operands = MoeOperands(x, gate_up, down, topk_weights, topk_ids)
-    build_torch_moe(problem, target_of(x.device))(operands, expected)
-    # Both banks' codes, then both banks' scales: first plain, then shuffled.
-    weights = [
-        part for form in (_plain, _shuffled) for pair in zip(*map(form, banks), strict=True) for part in pair
-    ]
-    return Trial((x, *weights, topk_weights, topk_ids, _moe_config(problem)), expected)
+    build_torch_moe(problem, target_of(x.device))(MoeOperands(x, banks[0], banks[1], *data[9:11]), expected)
+    return expected
 
 
-def blank_input(problem: Problem) -> BoardInput:
-    """A tuple of the same shapes and types that holds only a routing, and so costs no memory."""
-    x = torch.empty(problem.m, problem.k, dtype=torch.bfloat16)
+def _shuffle_into(weight: MXFP4Tensor, codes: torch.Tensor, scales: torch.Tensor) -> None:
+    # A matrix at a time, as a bank is up to a gigabyte.
+    parts = codes.view(torch.uint8), weight.data, weight.scales
+    for target, *matrix in zip(*(part.view(-1, *part.shape[-2:]) for part in parts), strict=True):
+        target.copy_(AITER.pack(*matrix)[0])
+    # The board leaves the scales' padding uninitialised. NaN is the worst that it can hold.
+    plain, padded = weight.scales.flatten(0, -2), torch.full_like(scales.view(torch.uint8), NAN_SCALE)
+    padded[: plain.shape[0], : plain.shape[1]] = plain
+    scales.view(torch.uint8).copy_(shuffle_scales(padded))
+
+
+def blank_input(problem: Problem, device: torch.device | str = "cpu") -> BoardInput:
+    """The board's tuple, holding only a routing. On the CPU it costs no memory until it is written."""
+    x = torch.empty(problem.m, problem.k, dtype=torch.bfloat16, device=device)
     if isinstance(problem, LinearProblem):
-        (codes, _), shuffled = _blank_forms(problem.n, problem.k)
+        codes, _, *shuffled = _blank_weight(x, problem.n, problem.k)
         return x, x.new_empty(problem.n, problem.k), codes, *shuffled
-    banks = [
-        _blank_forms(problem.experts, *shape)
-        for shape in ((2 * problem.n, problem.k), (problem.k, problem.n))
-    ]
-    weights = [bank[form][part] for form in (0, 1) for part in (0, 1) for bank in banks]
-    return x, *weights, *draw_routing(problem, "even", torch.Generator().manual_seed(0)), _moe_config(problem)
-
-
-def _blank_forms(*shape: int) -> list[list[torch.Tensor]]:
-    """A weight's codes and scales, plain and shuffled."""
-    parts = (
-        torch.empty(*shape[:-1], shape[-1] // per, dtype=torch.uint8, device="meta") for per in (2, BLOCK)
+    gate_up = _blank_weight(x, problem.experts, 2 * problem.n, problem.k)
+    down = _blank_weight(x, problem.experts, problem.k, problem.n)
+    routing = (part.to(device) for part in draw_routing(problem, "even", torch.Generator().manual_seed(0)))
+    return (
+        x,
+        *(part for pair in zip(gate_up, down, strict=True) for part in pair),
+        *routing,
+        _moe_config(problem),
     )
-    weight = MXFP4Tensor.from_packed(*parts)
-    return [[torch.empty_like(part, device="cpu") for part in form(weight)] for form in (_plain, _shuffled)]
+
+
+def _blank_weight(like: torch.Tensor, *shape: int) -> tuple[torch.Tensor, ...]:
+    """Plain codes and scales, then shuffled ones. The scales of a whole bank are one matrix."""
+    rows, blocks = math.prod(shape[:-1]), shape[-1] // BLOCK
+    codes, shuffled = (
+        like.new_empty(*shape[:-1], shape[-1] // 2, dtype=torch.float4_e2m1fn_x2) for _ in range(2)
+    )
+    shuffled.is_shuffled = True  # type: ignore[attr-defined]  # aiter's MoE picks its kernel by this mark
+    scales = like.new_empty(rows, blocks, dtype=torch.float8_e8m0fnu)
+    return codes, scales, shuffled, scales.new_empty(round_up(rows, 256), round_up(blocks, 8))
 
 
 def _moe_config(problem: MoeProblem) -> dict[str, int]:
@@ -95,20 +116,3 @@ def _moe_config(problem: MoeProblem) -> dict[str, int]:
         "total_top_k": problem.top_k,
         "bs": problem.m,
     }
-
-
-def _normal(generator: torch.Generator, *shape: int) -> torch.Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16, device=generator.device, generator=generator)
-
-
-def _plain(weight: MXFP4Tensor) -> Packed:
-    return weight.data.view(torch.float4_e2m1fn_x2), weight.scales.flatten(0, -2).view(torch.float8_e8m0fnu)
-
-
-def _shuffled(weight: MXFP4Tensor) -> Packed:
-    data, scales = weight.to_aiter()
-    # The board leaves the scales' padding uninitialised. NaN is the worst that it can hold.
-    padding = shuffle_scales(torch.ones_like(weight.scales).flatten(0, -2)) == 0
-    data, scales = data.view(torch.float4_e2m1fn_x2), scales.masked_fill(padding, NAN_SCALE)
-    data.is_shuffled = True  # type: ignore[attr-defined]  # aiter's MoE picks its kernel by this mark
-    return data, scales.view(torch.float8_e8m0fnu)

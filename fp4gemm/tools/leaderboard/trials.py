@@ -19,11 +19,16 @@ from fp4gemm.routing.table.format import sizes_of
 from fp4gemm.tools.harness.timing import time_cold
 from fp4gemm.tools.leaderboard.boards import cut_down, shape_label
 from fp4gemm.tools.leaderboard.entries import BoardInput
-from fp4gemm.tools.leaderboard.inputs import draw_trial
+from fp4gemm.tools.leaderboard.inputs import draw_into, draw_trial
+from fp4gemm.tools.leaderboard.surroundings import AsOnTheBoard
 
 
 class SubmissionFailed(Exception):
     """The submission is wrong, or did not run. The message is the report."""
+
+
+class CannotCheck(Exception):
+    """The submission needs something that the simulator lacks. The message says what."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class ShapeResult:
     first_call_s: float  # compiling included
     tolerance_used: float  # by the worst element of any repeat; 1 is the limit
     time_us: float | None
+    gaps: tuple[str, ...] = ()  # what the submission might do on the chip, and did not do here
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,7 @@ class TrialSettings:
     repeats: int
     seed: int
     simulated: bool
+    quick: bool
 
 
 def import_submission(path: Path) -> ModuleType:
@@ -50,7 +57,8 @@ def import_submission(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location("submission", path)
     assert spec is not None and spec.loader is not None
     module = sys.modules["submission"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    with AsOnTheBoard():
+        spec.loader.exec_module(module)
     if not callable(getattr(module, "custom_kernel", None)):
         raise SubmissionFailed("the file defines no function custom_kernel(data)")
     return module
@@ -58,9 +66,9 @@ def import_submission(path: Path) -> ModuleType:
 
 def run_shape(module: ModuleType, problem: Problem, settings: TrialSettings, *, timed: bool) -> ShapeResult:
     device = torch.device("cpu" if settings.simulated else "cuda")
-    run = cut_down(problem) if settings.simulated else problem
+    run = cut_down(problem) if settings.quick else problem
     data, expected = draw_trial(run, device, settings.seed)
-    with _routed_as(module, problem) as routes:
+    with _routed_as(module, problem, run) as routes:
         began = time.perf_counter()
         result = _call(module.custom_kernel, data)
         first_call_s = time.perf_counter() - began
@@ -68,7 +76,8 @@ def run_shape(module: ModuleType, problem: Problem, settings: TrialSettings, *, 
         time_us = time_cold(functools.partial(module.custom_kernel, data)) if timed else None
         for repeat in range(1, settings.repeats):
             earlier = expected
-            expected = _refill(data, run, device, settings.seed + repeat)
+            # Into the same tensors, so that nothing remembered by address or identity holds.
+            expected = draw_into(data, run, settings.seed + repeat)
             result = _call(module.custom_kernel, data)
             try:
                 used.append(tolerance_used(result, expected, settings.tolerance))
@@ -110,35 +119,28 @@ def _is_close(result: object, expected: torch.Tensor, tolerance: float) -> bool:
 
 
 def _call(custom_kernel: Callable[[BoardInput], object], data: BoardInput) -> object:
-    result = custom_kernel(data)
+    with AsOnTheBoard():
+        result = custom_kernel(data)
     if data[0].is_cuda:
         torch.cuda.synchronize()
     return result
 
 
-def _refill(data: BoardInput, problem: Problem, device: torch.device, seed: int) -> torch.Tensor:
-    """Draws new inputs into the same tensors, so that nothing remembered by address or identity holds."""
-    trial = draw_trial(problem, device, seed)
-    for old, new in zip(data, trial.data, strict=True):
-        if isinstance(old, torch.Tensor):
-            old.view(torch.uint8).copy_(new.view(torch.uint8))
-    return trial.expected
-
-
 @contextmanager
-def _routed_as(module: ModuleType, problem: Problem) -> Iterator[list[str]]:
-    """Has a file that fp4gemm built route a cut-down shape as the real one, and lists the routes taken."""
+def _routed_as(module: ModuleType, problem: Problem, run: Problem) -> Iterator[list[str]]:
+    """Lists the routes of a file that fp4gemm built, and gives a cut-down shape that of the real one."""
     names, routes = vars(module), list[str]()
     if (row_for := names.get("row_for")) is None or "BUILDERS" not in names:
         yield routes
         return
 
     def row_at_full_size(shape: tuple[int, ...], target: Any) -> Any:
-        route, config = row_for(tuple(sizes_of(problem).values()), target)
+        route, config = row_for(shape if run == problem else tuple(sizes_of(problem).values()), target)
         routes.append(route)
         return route, config
 
-    names["gemm_launcher" if problem.op == "linear" else "moe_launcher"].cache_clear()
+    if run != problem:  # several shapes are cut down to the same one
+        names["gemm_launcher" if problem.op == "linear" else "moe_launcher"].cache_clear()
     names["row_for"] = row_at_full_size
     try:
         yield routes
