@@ -28,7 +28,7 @@ def launch(
         raise SimulationError(
             f"kernel {kernel.name} needs {resources.lds_bytes} bytes of LDS, and gfx950 has {LDS_LIMIT}"
         )
-    record = Launch(kernel.name, grid, resources)
+    record = Launch(kernel.name, grid, resources, kernel)
     run.launches.append(record)
     try:
         if run.clock:

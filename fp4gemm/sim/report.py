@@ -8,6 +8,7 @@ import torch
 
 from fp4gemm.sim.clock.estimate import Estimate, KernelEstimate
 from fp4gemm.sim.clock.records import Trace
+from fp4gemm.sim.code_object import Kernel
 from fp4gemm.sim.errors import SimulationError
 from fp4gemm.sim.resources import InstructionCounts, Resources
 
@@ -68,6 +69,7 @@ class Launch(_TrafficTotals):
     name: str
     grid: tuple[int, int, int]
     resources: Resources = field(repr=False)
+    kernel: Kernel = field(repr=False)
     instructions: InstructionCounts = field(default_factory=InstructionCounts, repr=False)
     traffic: list[Traffic] = field(default_factory=list, repr=False)
     trace: Trace | None = field(default=None, repr=False)  # these two need `clock=True`

@@ -53,7 +53,8 @@ def entry(top="", last=""):
 
 
 def hip(body):
-    return f"""torch.cuda._compile_kernel('extern "C" __global__ void k(float* x) {{ {body} }}', "k")(args=[VALUES])"""
+    source = f'extern "C" __global__ void k(float* x) {{ {body} }}'
+    return f"torch.cuda._compile_kernel({source!r}, 'k')(args=[VALUES])"
 
 
 def test_a_kernel_that_is_picked_by_the_exact_shape_runs(check_source):

@@ -32,7 +32,7 @@ BUGS = {
     ),
     "a kernel for one exact shape is wrong": (
         "gemm", [3], WRONG,
-        ("    out = a.new_empty(m, n)\n", "    out = a.new_empty(m, n)\n    a = a.flip(0) if n == 2880 else a\n"),
+        ("out = a.new_empty(m, n)\n", "out, a = a.new_empty(m, n), a.flip(0) if n == 2880 else a\n"),
     ),
     "a buffer is sized by the first shape": (
         "gemm", [0, 2], "exception",

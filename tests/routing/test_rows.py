@@ -1,6 +1,6 @@
 """Tests made from routes.yaml: adding a row adds its tests.
 
-Select one row's by the words of its name: `pytest tests/routing/test_rows.py --true-size -k "n5120 and k2880"`.
+Select one row's by the words of its name: `pytest tests/routing/test_rows.py --true-size -k n5120`.
 """
 
 import re

@@ -11,6 +11,7 @@ SIMD_WAVES = 8
 LINE_BYTES = 128
 L1_BYTES = 32 << 10  # and so the most that a compute unit can have in flight
 L2_BYTES = 4 << 20
+HBM_PEAK_TBS = 8.0
 
 FITTED_FILE = Path(__file__).with_name("fitted.json")
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from fp4gemm.sim.clock.chip import CLOCK_ERRORS, CYCLE_NS, MI355X, SIMDS, Chip, ClockError
 from fp4gemm.sim.clock.records import Stretch, Trace
-from fp4gemm.sim.clock.replay import Cause, Replay
+from fp4gemm.sim.clock.replay import Cause, Log, Replay
 from fp4gemm.sim.resources import COMPUTE_UNITS, DIES
 
 _DIE_UNITS = COMPUTE_UNITS // DIES
@@ -74,19 +74,19 @@ def throttled(mfma_ns: Any, total_ns: Any) -> Any:
     return mfma_ns * mfma_ns / total_ns
 
 
-def critical_path(trace: Trace, chip: Chip) -> dict[Cause, float]:
-    """Nanoseconds by cause, at full frequency."""
-    spent = _replay_alike(trace, chip) if len(trace.paths) == 1 else _replay_mixed(trace, chip)
+def critical_path(trace: Trace, chip: Chip, log: Log | None = None) -> dict[Cause, float]:
+    """Nanoseconds by cause, at full frequency. A `log` is given the workgroups of the longest replay."""
+    spent = (_replay_alike if len(trace.paths) == 1 else _replay_mixed)(trace, chip, log)
     return {("launch", "launch"): chip.launch, **spent}
 
 
-def _replay_alike(trace: Trace, chip: Chip) -> dict[Cause, float]:
+def _replay_alike(trace: Trace, chip: Chip, log: Log | None) -> dict[Cause, float]:
     """The busiest compute unit. Past the second round, each round is like the one before."""
     count, resident = len(trace.path_of), trace.resident
     turns = -(-count // COMPUTE_UNITS)
 
     def replay(workgroups: int) -> dict[Cause, float]:
-        return Replay(chip, trace, 1, count / turns).run(trace.paths * workgroups)
+        return Replay(chip, trace, 1, count / turns, log).run(trace.paths * workgroups)
 
     replayed = 1 if resident == 1 else 4 * resident
     if turns <= 2 * replayed:
@@ -96,7 +96,7 @@ def _replay_alike(trace: Trace, chip: Chip) -> dict[Cause, float]:
     return {cause: first[cause] + (second[cause] - first[cause]) * more for cause in first | second}
 
 
-def _replay_mixed(trace: Trace, chip: Chip) -> dict[Cause, float]:
+def _replay_mixed(trace: Trace, chip: Chip, log: Log | None) -> dict[Cause, float]:
     """Part of the busiest die, with a like part of its workgroups, the longest among them."""
     work = np.array([_work(path, chip) for path in trace.paths])[trace.path_of]
     die = np.bincount(np.arange(len(work)) % DIES, work).argmax()
@@ -108,7 +108,7 @@ def _replay_mixed(trace: Trace, chip: Chip) -> dict[Cause, float]:
     chosen = trace.path_of[np.sort(on_die[np.argsort(-work[on_die], kind="stable")][::stride])]
     moved = np.array([1 + _bytes_moved(path) for path in trace.paths])
     weight = float(moved[trace.path_of].sum() / moved[chosen].sum())
-    replay = Replay(chip, trace, _DIE_UNITS // stride, weight)
+    replay = Replay(chip, trace, _DIE_UNITS // stride, weight, log)
     return replay.run([trace.paths[number] for number in chosen])
 
 

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import math
 import re
 from dataclasses import dataclass, field
 
@@ -38,6 +39,7 @@ class Operation:
     operands: list[Operand] = field(default_factory=list)
     reads: int = 0  # sets of vector registers. Of an access to memory, only the address is counted
     writes: int = 0
+    flops: int = 0  # of an MFMA
     counts: dict[str, int] = field(default_factory=dict)  # of an s_waitcnt
 
     @functools.cached_property
@@ -70,7 +72,9 @@ def _describe(line: Line) -> Operation:
     instruction = Instruction(line)
     operands = instruction.operands
     if name.startswith("v_mfma"):
-        return Operation(line, Unit.MFMA, _mfma_cycles(instruction), writes=_vector_set(operands[:1]))
+        products = math.prod(map(int, _MFMA_SHAPE.findall(name)[0]))
+        cycles = _mfma_cycles(instruction, products)
+        return Operation(line, Unit.MFMA, cycles, writes=_vector_set(operands[:1]), flops=2 * products)
     if name.startswith("v_"):
         unit, results = Unit.VALU, 2 if "swap" in name else 1
     elif name.startswith("ds_"):
@@ -96,12 +100,11 @@ def _describe_scalar(line: Line, cycles: int) -> Operation:
     return Operation(line, Unit.SCALAR_MEMORY if is_load else Unit.SALU, cycles)
 
 
-def _mfma_cycles(instruction: Instruction) -> int:
+def _mfma_cycles(instruction: Instruction, products: int) -> int:
     name = instruction.mnemonic
-    m, n, k = map(int, _MFMA_SHAPE.findall(name)[0])
     rate = next((rate for suffix, rate in _MFMA_RATES.items() if name.endswith(suffix)), _MFMA_RATES["f16"])
     has_fp8 = name.endswith("f8f6f4") and min(instruction.take("cbsz"), instruction.take("blgp")) < 2
-    return max(m * n * k // rate * (1 + has_fp8), 16)
+    return max(products // rate * (1 + has_fp8), 16)
 
 
 def _vector_set(operands: list[Operand]) -> int:

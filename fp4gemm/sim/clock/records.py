@@ -22,6 +22,7 @@ class LdsWait(NamedTuple):
     stretches_back: int
     issue_cycles_after: float
     lds_cycles_after: float
+    position: int
 
 
 class Stretch(NamedTuple):
@@ -38,6 +39,8 @@ class Stretch(NamedTuple):
     lds_cycles: float
     loads_scalars: bool
     transfer: Transfer | None
+    positions: tuple[int, ...]  # of its instructions in the code. An access is the last
+    waits_at: tuple[int, int, int]  # the positions of its waits for a transfer, for LDS and for scalars
 
 
 class Trace(NamedTuple):

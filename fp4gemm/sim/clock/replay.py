@@ -7,7 +7,8 @@ wait for, so the last leads back along the critical path, which says where the t
 import heapq
 from collections import defaultdict, deque
 from collections.abc import Generator, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from fp4gemm.sim.clock.chip import CYCLE_NS, L1_BYTES, LINE_BYTES, SIMDS, Chip
 from fp4gemm.sim.clock.records import Stretch, Trace, Transfer
@@ -27,6 +28,37 @@ def _after(moment: Moment, ns: float, label: str, constant: str | None = None) -
 
 def _later(first: Moment, second: Moment) -> Moment:
     return first if first[0] >= second[0] else second
+
+
+class Passage(NamedTuple):
+    """A workgroup's way through one stretch: each moment is when it had got past that step."""
+
+    stretch: Stretch
+    began: Moment
+    loads: Moment
+    lds: Moment
+    scalars: Moment
+    barrier: Moment
+    code: Moment
+    work: Moment
+    access: Moment
+    landed: Moment | None  # when its transfer, and every one before it, was complete
+
+
+class Stay(NamedTuple):
+    """One workgroup's time on a compute unit."""
+
+    unit: int
+    slot: int  # among those of all the units
+    passages: list[Passage]
+
+
+@dataclass
+class Log:
+    """What the latest replay did."""
+
+    stays: list[Stay] = field(default_factory=list)
+    end_ns: float = 0.0
 
 
 class _Queue:
@@ -63,8 +95,8 @@ class _ComputeUnit:
 class Replay:
     """`weight` is how many of the launch's workgroups use the memory system for each one replayed."""
 
-    def __init__(self, chip: Chip, trace: Trace, units: int, weight: float) -> None:
-        self.chip, self.weight = chip, weight
+    def __init__(self, chip: Chip, trace: Trace, units: int, weight: float, log: Log | None) -> None:
+        self.chip, self.weight, self.log = chip, weight, log
         self.waves, self.resident, self.warm = trace.waves, trace.resident, trace.warm
         self.units = [_ComputeUnit() for _ in range(units)]
         self.fabric, self.hbm_reads, self.in_flight = _Queue(), _Queue(), _InFlight()
@@ -76,10 +108,10 @@ class Replay:
     def run(self, workgroups: Sequence[list[Stretch]]) -> dict[Cause, float]:
         """The nanoseconds of the critical path, by cause."""
         waiting, end = deque(workgroups), _START
-        slots = (self.units * self.resident)[: len(waiting)]
-        running = [
-            (0.0, slot, self._workgroup(waiting.popleft(), unit, _START)) for slot, unit in enumerate(slots)
-        ]
+        if self.log:
+            self.log.stays.clear()
+        slots = range(min(len(self.units) * self.resident, len(waiting)))
+        running = [(0.0, slot, self._workgroup(waiting.popleft(), slot, _START)) for slot in slots]
         while running:
             _, slot, workgroup = running[0]
             try:
@@ -88,26 +120,31 @@ class Replay:
                 heapq.heappop(running)
                 end = _later(end, finished.value)
                 if waiting:
-                    following = self._workgroup(waiting.popleft(), slots[slot], finished.value)
+                    following = self._workgroup(waiting.popleft(), slot, finished.value)
                     heapq.heappush(running, (finished.value[0], slot, following))
         end = _later(end, self.hbm.free)
+        if self.log:
+            self.log.end_ns = end[0]
         spent: dict[Cause, float] = defaultdict(float)
         while end is not _START:
             ns, cause, end = end
             spent[cause] += ns - end[0]
         return spent
 
-    def _workgroup(
-        self, path: list[Stretch], unit: _ComputeUnit, now: Moment
-    ) -> Generator[float, None, Moment]:
+    def _workgroup(self, path: list[Stretch], slot: int, now: Moment) -> Generator[float, None, Moment]:
         """Yields the time whenever it is about to use a queue, so that the earliest workgroup goes first."""
-        chip, cold = self.chip, now is _START
+        chip, cold, stay = self.chip, now is _START, Stay(slot % len(self.units), slot, [])
+        unit = self.units[stay.unit]
+        if self.log is not None:
+            self.log.stays.append(stay)
         landed: list[Moment] = []
         lds_ends: dict[int, tuple[Moment, Moment]] = {}  # of a stretch's issue, and of its LDS work
         scalars = last_landed = now
         for index, stretch in enumerate(path):
+            began = now
             if stretch.vmcnt is not None:
                 now = _later(now, landed[-1 - stretch.vmcnt])
+            past_loads = now
             if wait := stretch.awaited_lds:
                 issued, served = lds_ends[index - wait.stretches_back]
                 issued = _after(issued, -wait.issue_cycles_after * CYCLE_NS, "instruction issue")
@@ -115,17 +152,21 @@ class Replay:
                 now = _later(
                     now, _after(_later(issued, served), chip.lds_latency, "LDS latency", "lds_latency")
                 )
+            past_lds = now
             if stretch.awaits_scalars:
                 now = _later(now, scalars)
+            past_scalars = now
             if stretch.barrier:
                 now = _after(now, chip.barrier, "barriers", "barrier")
+            past_barrier = now
             if cold and stretch.new_code_bytes:
                 now = _after(
                     now, stretch.new_code_bytes / LINE_BYTES * chip.code_line, "code fetch", "code_line"
                 )
             yield now[0]
 
-            start, now = now, self._compute(stretch, unit, now)
+            start = now
+            now = worked = self._compute(stretch, unit, start)
             if stretch.lds_cycles:
                 busy = stretch.lds_cycles * self.waves * CYCLE_NS
                 lds_ends[index] = now, unit.lds.serve(start, busy, "LDS bandwidth")
@@ -135,6 +176,9 @@ class Replay:
                 yield now[0]
                 now, arrival = self._transfer(stretch.transfer, unit, now, cold)
                 landed.append(last_landed := _later(last_landed, arrival))  # they return in order
+            if self.log is not None:
+                waits = began, past_loads, past_lds, past_scalars, past_barrier, start
+                stay.passages.append(Passage(stretch, *waits, worked, now, stretch.transfer and last_landed))
         now = _later(now, last_landed)
         yield now[0]
         return now

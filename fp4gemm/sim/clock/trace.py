@@ -26,10 +26,14 @@ class _Way(NamedTuple):
     accessing_waves: float
 
 
-def resident_workgroups(resources: Resources) -> int:
-    """How many fit a compute unit at once."""
-    waves = SIMDS * min(SIMD_WAVES, SIMD_REGISTERS // max(-(-resources.vgprs // 8) * 8, 8))
-    return max(1, min(waves // resources.waves_per_workgroup, LDS_LIMIT // max(resources.lds_bytes, 1)))
+def occupancy_limits(resources: Resources) -> dict[str, int]:
+    """How many workgroups each of a compute unit's resources has room for at once."""
+    registers = max(-(-resources.vgprs // 8) * 8, 8)
+    return {
+        "wave slots": SIMDS * SIMD_WAVES // resources.waves_per_workgroup,
+        "registers": SIMDS * (SIMD_REGISTERS // registers) // resources.waves_per_workgroup,
+        "LDS": LDS_LIMIT // max(resources.lds_bytes, 1),
+    }
 
 
 def trace_launch(dispatch: Dispatch, keep_tables: bool) -> Trace:
@@ -38,7 +42,7 @@ def trace_launch(dispatch: Dispatch, keep_tables: bool) -> Trace:
     count, waves, resident = (
         resources.workgroups,
         resources.waves_per_workgroup,
-        resident_workgroups(resources),
+        max(1, min(occupancy_limits(resources).values())),
     )
     tables = [tensor for tensor in dispatch.tensors.values() if is_table(tensor)]
     saved = [(table, table.clone()) for table in tables if keep_tables]

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 from fp4gemm.format.rounding import Rounding
 from fp4gemm.problem import LinearProblem, MoeProblem, Problem
+from fp4gemm.routing.table.format import sizes_of
+from fp4gemm.tools.estimate.calls import why_no_estimate
 from fp4gemm.tools.harness.shapes import SUITES
 from fp4gemm.tools.leaderboard.entries import GEMM_ROUNDING, MOE_ROUNDING
 
@@ -54,6 +56,16 @@ MOE_BOARD = Board(
     benchmarks=_on_the_board("moe", MOE_ROUNDING),
 )
 BOARDS = {board.key: board for board in (GEMM_BOARD, MOE_BOARD)}
+
+
+def board_problem(board: Board, sizes: Problem) -> Problem:
+    """A shape of the user's own, as the board would pose it."""
+    if sizes.op != board.op:
+        form = "MxNxK" if board.op == "linear" else "MxIxHxEXPERTSxTOP_K"
+        raise ValueError(f"{shape_label(sizes)} is not a shape of {board.name}; write {form}")
+    if reason := why_no_estimate(sizes):
+        raise ValueError(f"{shape_label(sizes)} has no estimate: {reason}")
+    return replace(board.tests[0], **sizes_of(sizes))  # type: ignore[arg-type]
 
 
 CUT_DOWN_LEAVES_OUT = {

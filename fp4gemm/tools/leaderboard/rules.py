@@ -37,7 +37,7 @@ def check_rules(source: str, name: str, board: Board | None = None, *, kernelgua
     """The board that the file enters. Naming one stands in for the header, as it does on the server."""
     reasons = [] if name.endswith(".py") else [f"name: the server runs only a .py file, and this is {name}"]
     try:
-        board = _entered_board(source, board)
+        board = entered_board(source, board)
     except RulesBroken as broken:
         reasons += broken.args
     reasons += banned_word_uses(source)
@@ -65,7 +65,7 @@ def imports_fp4gemm(source: str) -> bool:
     return any(module.split(".")[0] == "fp4gemm" for module in modules)
 
 
-def _entered_board(source: str, named: Board | None) -> Board:
+def entered_board(source: str, named: Board | None) -> Board:
     header = _read_header(source)
     if header.get("gpu", [BOARD_GPU]) != [BOARD_GPU]:
         raise RulesBroken(f"header: gpu is {' '.join(header['gpu'])}; these boards have only {BOARD_GPU}")
