@@ -1,6 +1,7 @@
 """Prints the H100 figures that `fp4gemm bench` does not: python -m benchmarks.hopper_figures"""
 
 import functools
+import statistics
 
 import torch
 
@@ -8,6 +9,7 @@ import fp4gemm
 from fp4gemm import Choice, MoeProblem
 from fp4gemm.tools.harness.cases import case_for
 from tests.contract.cases import Layer, exact_linear, exact_moe, normal, random_layer, random_weight
+from tests.sm90.neighbours import CALLS, held_sms
 
 K = 7168
 
@@ -63,6 +65,29 @@ def print_moe_scratch():
             print(f"moe {tokens}x{experts}x{inter}: {scratch / 1e6:.0f} MB of scratch")
 
 
+def print_time_beside_held_sms():
+    for name, (problem, route) in CALLS.items():
+        case = case_for(problem, "cuda")
+        call = functools.partial(case.run, case.x, problem.precision, route)
+        alone = queued_us(call)
+        with held_sms(16):
+            shared = queued_us(call)
+        print(f"{name}: {alone:.1f} us alone, and {shared / alone:.2f} times that beside 16 held SMs")
+
+
+def queued_us(call):
+    """The median of calls queued behind a pause, with a warm cache. It waits only for its own stream."""
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(21)]
+    for start, end in events:
+        torch.cuda._sleep(2_000_000)
+        start.record()
+        call()
+        end.record()
+    end.synchronize()
+    return statistics.median(1e3 * start.elapsed_time(end) for start, end in events)
+
+
 if __name__ == "__main__":
+    print_time_beside_held_sms()
     print_errors()
     print_moe_scratch()

@@ -68,6 +68,8 @@ class Route:
     limits: Callable[[Any, Target], str | None] = lambda problem, target: None
     # The values that each config option may take.
     options: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    # A config in today's options, from one that may have an earlier release's. Stored tables hold those.
+    upgrade: Callable[[Config], Config] = lambda given: given
     # The given options, with every other one chosen by rule.
     complete: Callable[[Config, Any, Target], Config] = lambda given, problem, target: given
     # Why the kernel cannot take this complete config, or None.
@@ -94,6 +96,7 @@ class Route:
 
     def configure(self, given: Config, problem: Problem, target: Target) -> Config:
         """The complete config, or a ValueError that says what is wrong with the given options."""
+        given = self.upgrade(given)
         for option, value in given.items():
             if option not in self.options:
                 known = ", ".join(self.options) or "none"

@@ -29,7 +29,7 @@ class Decision:
             f"{option} {value} becomes {self.config[option]}"
             if option in self.config
             else f"{option} is dropped"
-            for option, value in (self.row.config.items() if self.row else ())
+            for option, value in self.route.upgrade(self.row.config if self.row else {}).items()
             if self.config.get(option) != value
         ]
         why = (

@@ -49,7 +49,7 @@ class Runner:
 
     def uses_fp8(self, precision):
         on_hopper = (self.arch, self.form) == ("sm_90", "native") and precision != "a16w4"
-        return on_hopper and self.name in ("split_k", "two_pass", "two_stage")
+        return on_hopper and self.name in ("split_k", "two_pass", "two_stage", "per_slot")
 
     def supports(self, op, option, value):
         routes = routes_for(op, self.arch or "sm_90")
@@ -110,7 +110,8 @@ RUNNERS = {
 if GPU_ARCH in (None, "sm_90"):
     RUNNERS["linear"].append(Runner("gpu", "one_pass"))
     # sm_90's second down kernel, which the rule takes only for many tokens.
-    RUNNERS["moe"].append(Runner("gpu", "two_stage", config={"down_turns": 0, "down_slabs": 2}))
+    RUNNERS["moe"].append(Runner("gpu", "two_stage", config={"down": "rows", "down_slabs": 2}))
+    RUNNERS["moe"].append(Runner("gpu", "per_slot"))
 
 
 def on_routes(

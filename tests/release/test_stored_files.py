@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fp4gemm
 import fp4gemm.nn
+from fp4gemm.routing.router import routes_for
 from fp4gemm.routing.table.checks import row_problems
 from fp4gemm.routing.table.edit import save_row
 from fp4gemm.routing.table.files import read_rows
@@ -56,7 +57,9 @@ def test_each_row_of_a_table_routes_with_its_options(path, monkeypatch):
         assert row.measurement == {key: fields[key] for key in ("us", "gpu", "versions") if key in fields}
         for problem in row_problems(row):
             choice = fp4gemm.resolve(problem, row.arch)
-            assert choice.route == fields["route"] and choice.config.items() >= fields["config"].items()
+            route = next(each for each in routes_for(row.op, row.arch) if each.name == fields["route"])
+            assert choice.route == route.name
+            assert choice.config.items() >= route.upgrade(fields["config"]).items()
 
 
 @each_table

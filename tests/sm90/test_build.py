@@ -39,7 +39,7 @@ def disassembled(problem, route, tmp_path):
 
 @pytest.mark.parametrize("operand", OPERANDS)
 @pytest.mark.parametrize(
-    "route", ["split_k", "two_pass", "two_stage", Choice("two_stage", {"down_turns": 0})]
+    "route", ["split_k", "two_pass", "two_stage", Choice("two_stage", {"down": "rows"}), "per_slot"]
 )
 def test_wgmmas_have_their_type_and_overlap(route, operand, tmp_path):
     is_moe = route not in ("split_k", "two_pass")
@@ -80,9 +80,9 @@ def test_the_rare_paths_cost_the_largest_tiles_nothing(problem, route, tmp_path)
 
 
 def early_problem(route):
-    if route in ("two_stage", "per_slot"):
-        return MoeProblem(16, 256, 2880, 33, 9, layout="hopper", expert_map=torch.int64)
-    return dense(16, 2113, 1024, precision="a16w4", bias=torch.float32)
+    if route in ("direct", "split_k", "one_pass", "two_pass"):
+        return dense(16, 2113, 1024, precision="a16w4", bias=torch.float32)
+    return MoeProblem(16, 256, 2880, 33, 9, layout="hopper", expert_map=torch.int64)
 
 
 @pytest.mark.parametrize("route", ["direct", "split_k", "one_pass", "two_pass", "two_stage"])
@@ -94,7 +94,18 @@ def test_a_calls_first_kernel_waits_before_it_loads(route, tmp_path):
     assert not re.search(loads_or_trigger, before) and re.search(loads_or_trigger, after)
 
 
-@pytest.mark.parametrize("route", ["direct", "split_k", "one_pass", "two_pass", "two_stage"])
+@pytest.mark.parametrize(
+    "route",
+    [
+        "direct",
+        "split_k",
+        "one_pass",
+        "two_pass",
+        "two_stage",
+        Choice("two_stage", {"down": "rows"}),
+        "per_slot",
+    ],
+)
 def test_no_load_takes_its_data_to_be_read_only(route, tmp_path):
     """The kernel ahead may still be writing it."""
     for name, text in disassembled(early_problem(route), route, tmp_path):
@@ -133,7 +144,17 @@ def test_the_rule_fits_any_dense_shape(route, precision):
 def test_the_rule_fits_any_moe_shape(precision):
     for m, n, k, experts in itertools.product((1, 17, 300, 8192), (32, 256, 2880), (32, 7168), (4, 4096)):
         choice = fp4gemm.resolve(MoeProblem(m, n, k, experts, 4, precision, layout="hopper"), "sm_90")
-        assert (choice.route, choice.form) == ("two_stage", "native")
+        assert (choice.route, choice.form) == (
+            "per_slot" if m == 1 and n * k < 2e7 else "two_stage",
+            "native",
+        )
+
+
+def test_slots_that_do_not_fit_in_shared_memory_are_sorted_instead():
+    problem = MoeProblem(1, 14336, 64, 8, 2, "a16w4", layout="hopper")
+    assert fp4gemm.resolve(problem, "sm_90").route == "two_stage"
+    with pytest.raises(ValueError, match="holds a token's slots in shared memory"):
+        fp4gemm.resolve(problem, "sm_90", route="per_slot")
 
 
 @pytest.mark.parametrize("precision", ["a4w4", "a16w4"])
@@ -148,21 +169,36 @@ def test_a_few_tokens_more_add_no_wave_of_wide_tiles(m, precision):
 
 
 @pytest.mark.parametrize("layer", [(2880, 2880, 32, 4), (256, 7168, 257, 9), (2048, 7168, 33, 9)])
-def test_many_tokens_store_rows_in_no_more_memory_than_sums(layer):
-    few, many = (fp4gemm.resolve(MoeProblem(m, *layer, layout="hopper"), "sm_90").config for m in (512, 5120))
-    assert few["down_turns"] > 0
-    assert many["down_turns"] == 0
-    partial_bytes, sum_bytes = 2 + 1 / 16, 4
-    assert partial_bytes * layer[3] / many["down_slabs"] <= sum_bytes * few["down_turns"]
+def test_many_tokens_store_rows_in_slabs_of_bounded_size(layer):
+    few, many = (fp4gemm.resolve(MoeProblem(m, *layer, layout="hopper"), "sm_90").config for m in (200, 8192))
+    assert (few["down"], many["down"]) == ("sums", "rows")
+    assert 2 * 8192 * layer[3] * layer[1] / many["down_slabs"] <= 300e6
+
+
+def test_the_options_of_an_earlier_release_get_todays_kernels():
+    problem = MoeProblem(4096, 2048, 2048, 32, 4, "a16w4", layout="hopper")
+    given = {
+        "block_m": 160,
+        "down_turns": 0,
+        "down_steps": 4,
+        "down_resident": 1,
+        "sort_threads": 256,
+        "prefetch_kb": 32,
+    }
+    old, new = (
+        fp4gemm.resolve(problem, "sm_90", route=Choice("two_stage", config))
+        for config in (given, {"block_m": 160, "down": "rows"})
+    )
+    assert old == new
 
 
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        ({"down_turns": 0, "down_teams": 2}, "teams take turns at the sums"),
-        ({"down_turns": 0, "shared_sums": True}, "shared_sums says where the sums are"),
+        ({"down": "rows", "down_teams": 2}, "down_teams is an option of the down kernel 'sums'"),
+        ({"down": "rows", "shared_sums": True}, "shared_sums is an option of"),
         ({"shared_sums": True, "chunk": 1024}, "shared memory"),
-        ({"down_turns": 0, "overlap": True}, "it needs them all"),
+        ({"down": "rows", "overlap": True}, "overlap is an option of"),
         ({"up_resident": 2, "up_block_n": 64, "overlap": True}, "up_resident must be 1"),
         ({"down_turns": 1, "joint_sums": True}, "at least two down_turns"),
     ],
@@ -175,7 +211,9 @@ def test_an_impossible_moe_config_is_refused_with_its_reason(config, reason):
 
 @pytest.mark.parametrize("m", [1, 16, 17, 255, 256, 257, 600])
 def test_the_rule_keeps_few_tokens_sums_in_shared_memory_without_cutting_the_call(m):
-    config = fp4gemm.resolve(MoeProblem(m, 256, 7168, 65, 9, layout="hopper"), "sm_90").config
+    config = fp4gemm.resolve(
+        MoeProblem(m, 256, 7168, 65, 9, layout="hopper"), "sm_90", route="two_stage"
+    ).config
     assert config["shared_sums"] == (m <= 256)
     assert config["chunk"] >= m
 

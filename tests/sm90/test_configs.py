@@ -11,7 +11,17 @@ from fp4gemm.backends.registry import named_target
 from fp4gemm.backends.sm90.geometry.dense import InPlacePipeline
 from fp4gemm.backends.sm90.routes import SM90
 from fp4gemm.format.rotation import ROTATIONS
-from tests.contract.cases import Layer, exact_linear, exact_moe, random_layer
+from tests.contract.cases import (
+    EXPERTS,
+    HIDDEN,
+    INTER,
+    Layer,
+    exact_linear,
+    exact_moe,
+    random_layer,
+    scaled_weight,
+    spread,
+)
 from tests.support import excess_error
 
 on_hopper = pytest.mark.skipif(
@@ -132,11 +142,39 @@ def test_experts_that_cancel_show_fp16_partials_and_not_fp32_ones():
     exact = exact_moe(layer, down_bias=bias)
 
     def error(fp32):
-        route = Choice("two_stage", {"down_turns": 0, "fp32_partials": fp32})
+        route = Choice("two_stage", {"down": "rows", "fp32_partials": fp32})
         banks = layer.gate_up.prepare(), layer.down.prepare()
         return excess_error(fp4gemm.moe(layer.x, *banks, *routing, down_bias=bias, route=route), exact)
 
     assert error(True) < 1e-3 < error(False) < 2**-11 / 0.01
+
+
+@pytest.mark.parametrize("precision", ["a4w4", "a8w4"])
+@pytest.mark.parametrize("span", [0, 12, 24, 100])
+def test_partials_scaled_by_their_bound_have_the_bits_of_those_scaled_by_their_size(span, precision):
+    """A bias rules the bound out. Columns and blocks far apart in size leave results too small for it."""
+    x, gate_up, down, *routing = random_layer(300, device="cuda")
+    blocks = spread(INTER // 32, min(span, 24)).cuda()
+    rows = torch.cat([torch.zeros_like(blocks), blocks]).repeat_interleave(32)
+    gate_up = scaled_weight(gate_up, rows[:, None])
+    down = scaled_weight(down, spread(HIDDEN, span).cuda()[:, None] - blocks)
+    operands = x.cuda(), gate_up.prepare(), down.prepare(), *(tensor.cuda() for tensor in routing)
+    plain, biased = (
+        fp4gemm.moe(
+            *operands, precision=precision, down_bias=bias, route=Choice("two_stage", {"down": "rows"})
+        )
+        for bias in (None, torch.zeros(EXPERTS, HIDDEN, device="cuda"))
+    )
+    assert plain.any() and torch.equal(plain, biased)
+
+
+def test_a_sorting_block_with_more_slots_than_it_can_list():
+    x, gate_up, down, weights, ids = random_layer(5000, experts=64, device="cuda")
+    ids[:, 0] = 7
+    operands = x.cuda(), gate_up.prepare(), down.prepare(), weights.cuda(), ids.cuda()
+    y, expected = fp4gemm.moe(*operands), fp4gemm.moe(*operands, route="torch").double()
+    assert ((y - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.1
+    assert (y - expected).norm() / expected.norm() < 2e-3
 
 
 @pytest.mark.parametrize("block_m", [16, 64], ids=["three launches", "four"])
@@ -178,13 +216,17 @@ def test_chunks_give_the_bits_of_separate_calls():
 
 
 @pytest.mark.parametrize("seed", range(24))
-@pytest.mark.parametrize("given", [{}, {"down_turns": 0}], ids=["any", "rows"])
-def test_any_moe_config_is_right_and_repeats_its_bits_memcheck(given, seed):
+@pytest.mark.parametrize(
+    ("name", "given"),
+    [("two_stage", {"down": "sums"}), ("two_stage", {"down": "rows"}), ("per_slot", {})],
+    ids=["sums", "rows", "per_slot"],
+)
+def test_any_moe_config_is_right_and_repeats_its_bits_memcheck(name, given, seed):
     draw, (precision, dtype) = random.Random(seed), PRECISIONS[seed % 6]
     m, inter, hidden = draw.choice([5, 90, 700]), draw.choice([96, 256, 544, 4128]), draw.choice([160, 1120])
     experts, top_k = draw.choice([3, 41]), 3
     choice = random_choice(
-        "two_stage", MoeProblem(m, inter, hidden, experts, top_k, precision, dtype, "hopper"), draw, **given
+        name, MoeProblem(m, inter, hidden, experts, top_k, precision, dtype, "hopper"), draw, **given
     )
     shapes = (experts, 2 * inter, hidden), (experts, hidden, inter)
     banks = [weight_with_wide_rows(*shape, rotation=ROTATIONS[seed // 6 % 2]) for shape in shapes]

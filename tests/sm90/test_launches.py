@@ -9,7 +9,7 @@ import torch
 from fp4gemm import LinearProblem, MoeProblem
 from fp4gemm.backends.registry import named_target
 from fp4gemm.backends.sm90.compiler import SOURCES
-from fp4gemm.backends.sm90.launchers import dense, moe
+from fp4gemm.backends.sm90.launchers import dense, moe_arguments, per_slot, two_stage
 from fp4gemm.backends.sm90.routes import SM90
 from fp4gemm.format.layouts import ceil_div
 from fp4gemm.problem import LinearOperands, MoeOperands
@@ -48,8 +48,12 @@ def record(monkeypatch):
             names += [f"padding.{word}" for word in range(-len(names) % 8)]
 
         def launch(*words):
-            named = {name.removeprefix("in."): word for name, word in zip(names, words, strict=True)}
-            launches.append(SimpleNamespace(name=spec.name, blocks=blocks, words=named, **constants))
+            named = {name.removeprefix("inputs."): word for name, word in zip(names, words, strict=True)}
+            launches.append(
+                SimpleNamespace(
+                    name=spec.name, starts_early=spec.starts_early, blocks=blocks, words=named, **constants
+                )
+            )
 
         return launch
 
@@ -59,7 +63,7 @@ def record(monkeypatch):
             route.build(problem, target, **route.configure(given, problem, target))(operands, out)
         return launches, sum(allocations.sizes)
 
-    for module in dense, moe:
+    for module in dense, per_slot, two_stage:
         monkeypatch.setattr(module, "Launch", recording)
     return record
 
@@ -67,6 +71,7 @@ def record(monkeypatch):
 def check_operands(launch, tensors, counts):
     expected = {name: tensor.data_ptr() for name, tensor in tensors.items()} | counts
     given = {name: word for name, word in launch.words.items() if name not in bytes_indexed(launch)}
+    given = {name: word for name, word in given.items() if not name.startswith("partials.")}
     assert given.pop("prepared.rows", 0) % 8 == given.pop("down_tokens.rows", 0) % 8 == 0
     assert given == {name: expected[name] for name in given}, launch.name
 
@@ -74,7 +79,7 @@ def check_operands(launch, tensors, counts):
 def bytes_indexed(launch):
     """How far the kernel can index each scratch buffer, by the shapes that the headers give."""
     rows, fp8 = launch.words.get("prepared.rows", 0), getattr(launch, "OPERAND", "").startswith("e")
-    k, slots = 128 * ceil_div(launch.K, 128), M * TOP_K
+    k, slots = 128 * ceil_div(getattr(launch, "K", 0), 128), M * TOP_K
     sorted_rows = slots + 7 * EXPERTS  # each expert's start on a multiple of 8
     codes, inter = getattr(launch, "OPERAND", "") == "e5m2", 128 * ceil_div(N, 128)
     sizes = {
@@ -85,11 +90,13 @@ def bytes_indexed(launch):
         "down_tokens.panels": sorted_rows * inter * (1 if fp8 else 2),
         "down_tokens.factors": 4 * sorted_rows,
         "down_tokens.lifts": sorted_rows * inter // 32 * fp8,
-        "schedule.totals": 12,
+        "schedule.totals": 8,
         "schedule.tiles": 8 * (slots // getattr(launch, "BLOCK_M", slots) + EXPERTS - 1),
         "schedule.row_tokens": 4 * sorted_rows,
         "schedule.row_weights": 4 * sorted_rows,
         "schedule.slot_rows": 8 * slots,
+        "slot_rows": 8 * slots,
+        "projected": 4 * slots * 2 * N,
         "schedule.progress.counters": 4 * (sorted_rows // 8 + 31),
         "intermediate.values": sorted_rows * (inter // 2 if codes else 2 * N),
         "intermediate.scales": sorted_rows * inter // 32 * codes,
@@ -98,9 +105,9 @@ def bytes_indexed(launch):
         sizes["intermediate.values"] = 0
     if launch.name == "moe_down":
         sizes["sums"] = 4 * launch.N * (1 if launch.JOINT_SUMS == "true" else launch.TURNS) * M
-    if launch.name == "moe_down_rows":
-        block_n = 64 * launch.GROUPS_N
-        results = 8 * ceil_div(sorted_rows, 8) * ceil_div(ceil_div(launch.N, block_n), launch.SLABS) * block_n
+    if "partials.rows" in launch.words:
+        assert launch.words["partials.rows"] >= sorted_rows
+        results = launch.words["partials.rows"] * launch.words["partials.columns"]
         fp32 = launch.FP32_PARTIALS == "true"
         sizes |= {
             "partials.values": results * (4 if fp32 else 2),
@@ -113,7 +120,10 @@ def check_scratch(launches, allocated):
     spans = {}
     for launch in launches:
         for name, size in bytes_indexed(launch).items():
-            key = launch.words[name], re.sub(r"^down_(tokens\.)?", "prepared.", name)
+            key = (
+                launch.words[name],
+                re.sub(r"^down_(tokens\.)?", "prepared.", name).removeprefix("schedule."),
+            )
             spans[key] = max(size, spans.get(key, 0))
     ordered = sorted((start, start + size, name) for (start, name), size in spans.items() if size)
     limits = [start for start, _, _ in ordered[1:]] + [ordered[0][0] + allocated]
@@ -161,43 +171,99 @@ def test_one_pass_is_given_x_where_it_lies(record, monkeypatch, narrow, narrow_m
     assert allocated == 0
 
 
+def record_moe(record, name, given, precision):
+    """The launches of a layer with every operand, once each has been checked against those."""
+    x, *banks, weights, ids = random_layer(M, EXPERTS, K, N, TOP_K)
+    banks, out = [bank.with_layout("hopper") for bank in banks], normal(M, K)
+    biases, expert_map = (normal(EXPERTS, 2 * N), normal(EXPERTS, K)), torch.arange(7)
+    problem = MoeProblem(M, N, K, EXPERTS, TOP_K, precision, layout="hopper")
+    operands = MoeOperands(x, *banks, weights, ids, *biases, expert_map)
+    launches, allocated = record(name, problem, given, operands, out)
+
+    tensors = {"routing.ids": ids, "routing.weights": weights, "routing.expert_map": expert_map}
+    tensors |= {"x": x, "x.values": x, "y": out}
+    counts = {"tokens": M, "routing.map_length": 7, "routing.experts": EXPERTS, "routing.slots": M * TOP_K}
+    for launch in launches:
+        bank, bias = (part["down" in launch.name] for part in (banks, biases))
+        own = {"weights.pieces": bank.data, "weights.rows": bank.scales, "bias": bias}
+        check_operands(launch, tensors | own, counts | {"late_blocks": launch.words.get("late_blocks")})
+    check_scratch(launches, allocated)
+    return launches
+
+
 @pytest.mark.parametrize("precision", ["a4w4", "a8w4", "a16w4"])
 @pytest.mark.parametrize(
     "given",
     [
         {},
         {"block_m": 32},
-        {"down_turns": 0, "down_slabs": 2},
-        {"down_turns": 0, "fp32_partials": True},
+        {"down": "rows", "down_slabs": 2},
+        {"down": "rows", "fp32_partials": True},
         {"overlap": True, "joint_sums": True, "down_turns": 2, "prepare_sms": 3},
     ],
     ids=["sums", "small tiles", "rows", "fp32 rows", "overlap"],
 )
-def test_the_launches_of_a_moe_layer(record, given, precision):
-    x, *banks, weights, ids = random_layer(M, EXPERTS, K, N, TOP_K)
-    banks, out = [bank.with_layout("hopper") for bank in banks], normal(M, K)
-    biases, expert_map = (normal(EXPERTS, 2 * N), normal(EXPERTS, K)), torch.arange(7)
-    problem = MoeProblem(M, N, K, EXPERTS, TOP_K, precision, layout="hopper")
-    operands = MoeOperands(x, *banks, weights, ids, *biases, expert_map)
-    launches, allocated = record("two_stage", problem, given, operands, out)
-
-    sort, gate_up, *prepares, down = launches
+def test_the_launches_of_two_stage(record, given, precision):
+    sort, gate_up, *later = record_moe(record, "two_stage", given, precision)
+    prepares, downs, sums = (
+        [each for each in later if word in each.name] for word in ("prepare", "down", "sum")
+    )
     assert len(prepares) == (precision != "a16w4" or "block_m" not in given)
-    routing = {"routing.ids": ids, "routing.expert_map": expert_map}
-    counts = {"tokens": M, "routing.map_length": 7, "routing.experts": EXPERTS, "routing.slots": M * TOP_K}
-    counts["late_blocks"] = max(gate_up.blocks - down.blocks, 0)
     if "overlap" in given:  # Three SMs become two pairs.
         assert gate_up.blocks == 128 and prepares[0].blocks == 4 * prepares[0].RESIDENT_BLOCKS
-    check_operands(sort, {"x.values": x, "weights": weights} | routing, counts)
-    for launch, bank, bias in zip((gate_up, down), banks, biases, strict=True):
-        tensors = {"weights.pieces": bank.data, "weights.rows": bank.scales, "bias": bias, "y": out}
-        check_operands(launch, tensors | routing, counts)
-    assert all(same_buffers(sort, launch, "schedule.") for launch in launches)
+        assert gate_up.words["late_blocks"] == gate_up.blocks - downs[0].blocks
+    assert all(same_buffers(sort, launch, "schedule.") for launch in (gate_up, *prepares, *downs))
     assert same_buffers(sort, gate_up, "prepared.") and sort.words["prepared.rows"] >= M
-    for prepare in prepares:
-        assert same_buffers(gate_up, prepare, "intermediate.") and same_buffers(prepare, down, "prepared.")
-    for word in "panels", "factors", "rows":
-        assert gate_up.words[f"down_tokens.{word}"] == down.words[f"prepared.{word}"]
-    assert sort.words["down_factors"] == down.words["prepared.factors"]
-    assert down.words["prepared.rows"] >= M * TOP_K + 7 * EXPERTS
-    check_scratch(launches, allocated)
+    for down in downs:
+        for prepare in prepares:
+            assert same_buffers(gate_up, prepare, "intermediate.") and same_buffers(
+                prepare, down, "prepared."
+            )
+        for word in "panels", "factors", "rows":
+            assert gate_up.words[f"down_tokens.{word}"] == down.words[f"prepared.{word}"]
+        assert sort.words["down_factors"] == down.words["prepared.factors"]
+        assert down.words["prepared.rows"] >= M * TOP_K + 7 * EXPERTS
+    if "down" in given:
+        end = 0
+        for down, summing in zip(downs, sums, strict=True):
+            assert same_buffers(down, summing, "partials.") and down.words["partials.first_column"] == end
+            assert summing.words["slot_rows"] == sort.words["schedule.slot_rows"]
+            end += down.words["partials.columns"]
+        assert len(downs) == given.get("down_slabs", 1) and K <= end < K + 128
+
+
+@pytest.mark.parametrize("precision", ["a4w4", "a16w4"])
+def test_the_launches_of_per_slot(record, precision):
+    gate_up, down = record_moe(record, "per_slot", {}, precision)
+    assert same_buffers(gate_up, down, "projected")
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "in_stream_order"),
+    [
+        ("two_stage", {"down": "sums"}, ["moe_sort"]),
+        ("two_stage", {"overlap": True}, ["moe_gate_up"]),
+        ("two_stage", {"down": "rows"}, []),
+        ("per_slot", {}, ["slot_gate_up"]),
+    ],
+)
+def test_stream_order_covers_what_a_kernel_reads_before_its_wait(record, name, given, in_stream_order):
+    assert [
+        each.name for each in record_moe(record, name, given, "a4w4") if not each.starts_early
+    ] == in_stream_order
+
+
+@pytest.mark.parametrize(
+    "path", [*SOURCES.glob("moe_*.cu"), *SOURCES.glob("slot_*.cu")], ids=lambda path: path.stem
+)
+def test_a_record_has_the_members_of_its_kernels_struct(path):
+    def members(record):
+        for name, kind in record.__annotations__.items():
+            yield from [name] if kind is int else (f"{name}.{inner}" for inner in members(kind))
+
+    # A struct of one member is a plain word.
+    in_c = [
+        re.sub(r"^x\.values$", "x", name).removesuffix(".counters")
+        for name in words_of("Arguments", path.read_text())
+    ]
+    assert [*members(getattr(moe_arguments, path.stem.title().replace("_", "")))] == in_c

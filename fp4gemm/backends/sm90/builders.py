@@ -32,9 +32,15 @@ def build_two_pass(problem: LinearProblem, target: Target, **config: Any) -> Lin
 
 
 def build_two_stage(problem: MoeProblem, target: Target, **config: Any) -> MoeLauncher:
-    from fp4gemm.backends.sm90.launchers.moe import build_hopper_two_stage
+    from fp4gemm.backends.sm90.launchers.two_stage import build_hopper_two_stage
 
     return build_hopper_two_stage(problem, target, **config)
+
+
+def build_per_slot(problem: MoeProblem, target: Target, **config: Any) -> MoeLauncher:
+    from fp4gemm.backends.sm90.launchers.per_slot import build_hopper_per_slot
+
+    return build_hopper_per_slot(problem, target, **config)
 
 
 def compile_route(name: str, problem: Problem, config: Config) -> dict[str, bytes]:
@@ -46,7 +52,8 @@ def compile_route(name: str, problem: Problem, config: Config) -> dict[str, byte
         split_k_specs,
         two_pass_specs,
     )
-    from fp4gemm.backends.sm90.launchers.moe import two_stage_specs
+    from fp4gemm.backends.sm90.launchers.per_slot import per_slot_specs
+    from fp4gemm.backends.sm90.launchers.two_stage_specs import two_stage_specs
 
     specs: dict[str, Any] = {
         "direct": direct_specs,
@@ -54,5 +61,6 @@ def compile_route(name: str, problem: Problem, config: Config) -> dict[str, byte
         "one_pass": one_pass_specs,
         "two_pass": two_pass_specs,
         "two_stage": two_stage_specs,
+        "per_slot": per_slot_specs,
     }
     return {spec.name: compile_cubin(spec.name, spec.config) for spec in specs[name](problem, **config)}

@@ -15,7 +15,7 @@ from fp4gemm.backends.sm90.geometry.dense import (
     FusedPipeline,
     InPlacePipeline,
 )
-from fp4gemm.backends.sm90.geometry.pipeline import Pipeline
+from fp4gemm.backends.sm90.geometry.pipeline import USEFUL_WEIGHT_BYTES, Pipeline
 from fp4gemm.backends.sm90.layout import STEP
 from fp4gemm.backends.sm90.shortlist import shortlisted
 from fp4gemm.backends.sm90.tilings import split_k_tilings, two_pass_tilings
@@ -30,8 +30,6 @@ Role = type[DensePipeline]
 
 # About what an H100's memory delivers in a clock.
 _MEMORY_PACE = 1500
-# Weights in flight beyond this much for each SM only lengthen the memory's queues.
-_USEFUL_WEIGHT_BYTES = 72 * 1024
 # Up to here, starting and reading the weights hide most of what padded products cost.
 _FREE_PADDING_TOKENS = 512
 # Up to here, two_pass's copy of unquantised x costs no more than one_pass's slower decoding.
@@ -220,7 +218,7 @@ def _with_loop(options: Options, problem: LinearProblem, role: Role) -> tuple[Co
     config = first_sound(configs, lambda config: role.of(problem, problem.k, config))
     pipeline = role.of(problem, problem.k, config)
     stage_weight_bytes = pipeline.stage_weight_bytes * pipeline.resident
-    useful = max(ceil_div(_USEFUL_WEIGHT_BYTES, stage_weight_bytes), pipeline.fewest_stages, 3)
+    useful = max(ceil_div(USEFUL_WEIGHT_BYTES, stage_weight_bytes), pipeline.fewest_stages, 3)
     config = {**config, "stages": min(pipeline.stages, useful), **tiling}
     pipeline = role.of(problem, problem.k, config)
     return config, pipeline, math.inf if pipeline.fault() else 1 + pipeline.is_cramped

@@ -9,6 +9,7 @@ from fp4gemm.backends.route import Backend, Config, Route
 from fp4gemm.backends.sm90.builders import (
     build_direct,
     build_one_pass,
+    build_per_slot,
     build_split_k,
     build_two_pass,
     build_two_stage,
@@ -21,6 +22,7 @@ from fp4gemm.backends.sm90.geometry.dense import (
     direct_fault,
 )
 from fp4gemm.backends.sm90.geometry.moe import two_stage_fault
+from fp4gemm.backends.sm90.geometry.per_slot import per_slot_fault
 from fp4gemm.backends.sm90.geometry.pipeline import MOST_STAGES, WGMMA_WIDTHS
 from fp4gemm.backends.sm90.layout import HOPPER
 from fp4gemm.backends.sm90.linear_heuristics import (
@@ -30,11 +32,14 @@ from fp4gemm.backends.sm90.linear_heuristics import (
     complete_two_pass,
     linear_rule,
 )
-from fp4gemm.backends.sm90.moe_heuristics import MOST_SLABS, SHORT_CHUNKS, complete_two_stage
+from fp4gemm.backends.sm90.moe_heuristics import MOST_SLABS, SHORT_CHUNKS, complete_two_stage, moe_rule
+from fp4gemm.backends.sm90.per_slot_heuristics import complete_per_slot
 from fp4gemm.backends.sm90.search import (
     direct_candidates,
     direct_variations,
     one_pass_variations,
+    per_slot_candidates,
+    per_slot_variations,
     split_k_variations,
     two_pass_variations,
     two_stage_candidates,
@@ -102,23 +107,47 @@ _TWO_PASS_OPTIONS = {
 }
 _TWO_STAGE_OPTIONS = {
     "block_m": WGMMA_WIDTHS,
-    **{f"{stage}_{name}": values for stage in ("up", "down") for name, values in _BLOCK_OPTIONS.items()},
+    **{
+        f"{stage}_{name}": _BLOCK_OPTIONS[name]
+        for stage in ("up", "down")
+        for name in ("block_n", "steps", "evict", "ahead")
+    },
     "up_groups_k": range(1, 5),
+    "up_resident": range(1, 5),
+    "chunk": (*SHORT_CHUNKS, *range(256, CHUNK_TOKENS + 1, 256)),
+    "fp8": _FLAG,
+    "down": ("sums", "rows"),
+    # Of "sums".
     "down_teams": range(1, 5),
-    "down_turns": range(9),
+    "down_turns": range(1, 9),
     "down_pace": range(10_001),
-    "down_slabs": range(1, MOST_SLABS + 1),
-    "fp32_partials": _FLAG,
-    "sort_threads": (256, 512, 1024),
     "shared_sums": _FLAG,
     "joint_sums": _FLAG,
-    "prefetch_kb": range(0, 257, 32),
     "overlap": _FLAG,
     "prepare_sms": range(1, 17),
     "late_percent": range(26),
-    "chunk": (*SHORT_CHUNKS, *range(256, CHUNK_TOKENS + 1, 256)),
+    # Of "rows".
+    "down_slabs": range(1, MOST_SLABS + 1),
+    "fp32_partials": _FLAG,
+}
+# Stored tables name these. No other value of them wins anywhere.
+_RETIRED_OPTIONS = {"sort_threads", "prefetch_kb", "down_resident"}
+_PER_SLOT_OPTIONS = {
+    **{
+        f"{stage}_{name}": _DENSE_WGMMA_OPTIONS[name]
+        for stage in ("up", "down")
+        for name in ("block_n", "groups_k", "splits")
+    },
     "fp8": _FLAG,
 }
+
+
+def _upgrade_two_stage(given: Config) -> Config:
+    dropped = _RETIRED_OPTIONS
+    if type(turns := given.get("down_turns")) is int and turns == 0:
+        # That named the rows kernel, which then had more shared memory for its K loop.
+        given, dropped = {**given, "down": "rows"}, dropped | {"down_turns", "down_steps", "down_ahead"}
+    return {name: value for name, value in given.items() if name not in dropped}
 
 
 def _token_limits(problem: Problem, target: Target) -> str | None:
@@ -132,6 +161,11 @@ def _split_k_limits(problem: LinearProblem, target: Target) -> str | None:
     if problem.k > LONGEST_SPLIT_K:
         return f"it holds x in shared memory, for K up to {LONGEST_SPLIT_K}, and K is {problem.k}"
     return None
+
+
+def _per_slot_limits(problem: MoeProblem, target: Target) -> str | None:
+    fault = per_slot_fault(problem, complete_per_slot({}, problem, target))
+    return fault and f"it holds a token's slots in shared memory, and {fault}"
 
 
 def _rejects_direct(config: Config, problem: LinearProblem, target: Target) -> str | None:
@@ -213,16 +247,30 @@ TWO_STAGE = Route(
     supports=_SUPPORTS | ANY_MOE_OPERANDS | {"activation": (SwiGLU, GeGLU, ReLU2)},
     limits=_token_limits,
     options=_TWO_STAGE_OPTIONS,
+    upgrade=_upgrade_two_stage,
     complete=complete_two_stage,
     rejects=_rejects_two_stage,
     candidates=two_stage_candidates,
     variations=two_stage_variations,
     precompile=functools.partial(compile_route, "two_stage"),
 )
+PER_SLOT = Route(
+    op="moe",
+    name="per_slot",
+    build=build_per_slot,
+    supports=TWO_STAGE.supports,
+    limits=_per_slot_limits,
+    options=_PER_SLOT_OPTIONS,
+    complete=complete_per_slot,
+    rejects=lambda config, problem, target: per_slot_fault(problem, config),
+    variations=per_slot_variations,
+    candidates=per_slot_candidates,
+    precompile=functools.partial(compile_route, "per_slot"),
+)
 
 SM90 = Backend(
-    routes=(DIRECT, SPLIT_K, ONE_PASS, TWO_PASS, TWO_STAGE),
-    rules={"linear": linear_rule, "moe": lambda problem, target: ("two_stage",)},
+    routes=(DIRECT, SPLIT_K, ONE_PASS, TWO_PASS, TWO_STAGE, PER_SLOT),
+    rules={"linear": linear_rule, "moe": moe_rule},
     layout=HOPPER,
     compute_units=132,
 )

@@ -26,8 +26,6 @@ class KernelSpec:
     shares_sm: bool = False
     # A programmatic dependent launch: it may start before the kernel ahead ends, and must call `pdl_wait`.
     starts_early: bool = True
-    # Its blocks wait for one another, so they must all run at once.
-    cooperative: bool = False
 
 
 def bind_context(device: int) -> None:
@@ -84,11 +82,8 @@ class Launch:
         config.gridDimX, config.gridDimY, config.gridDimZ = self._blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = self._spec.threads, 1, 1
         config.sharedMemBytes, config.hStream = self._spec.shared_bytes, driver.CUstream(stream)
-        attribute, names = driver.CUlaunchAttribute(), driver.CUlaunchAttributeID
-        if self._spec.cooperative:
-            attribute.id, attribute.value.cooperative = names.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
-        else:
-            attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            attribute.value.programmaticStreamSerializationAllowed = int(self._spec.starts_early)
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = int(self._spec.starts_early)
         config.attrs, config.numAttrs = [attribute], 1
         return config

@@ -4,7 +4,9 @@ import itertools
 from collections.abc import Iterator
 
 from fp4gemm.backends.route import Config
+from fp4gemm.backends.sm90.geometry.moe import SUMS_OPTIONS
 from fp4gemm.backends.sm90.layout import STEP
+from fp4gemm.backends.sm90.per_slot_heuristics import MOST_SPLITS, gate_up_tilings
 from fp4gemm.format.layouts import ceil_div, round_up
 from fp4gemm.problem import CHUNK_TOKENS, LinearProblem, MoeProblem
 from fp4gemm.target import Target
@@ -87,16 +89,12 @@ def two_stage_variations(config: Config, problem: MoeProblem, target: Target) ->
     ):
         yield {**without("up_"), "up_block_n": block_n, "up_groups_k": groups_k, "up_resident": resident}
     for block_n, teams in (64, 2), (64, 3), (64, 4), (128, 1), (128, 2), (192, 1):
-        yield {**without("down_"), "down_block_n": block_n, "down_teams": teams}
-    yield {**without("down_"), "down_turns": 0, "shared_sums": False, "joint_sums": False, "overlap": False}
+        yield {**without("down_"), "down": "sums", "down_block_n": block_n, "down_teams": teams}
+    yield {**without("down_"), **SUMS_OPTIONS, "down": "rows"}
     for gemm, steps in itertools.product(("up", "down"), (1, 2, 3, 4)):
         yield {**config, f"{gemm}_steps": steps}
-    for threads in 256, 512, 1024:
-        yield {**config, "sort_threads": threads}
     for flag in "up_evict", "down_evict", "up_ahead", "down_ahead", "joint_sums":
         yield {**config, flag: not config[flag]}
-    for kilobytes in 32, 96, 256:
-        yield {**config, "prefetch_kb": kilobytes}
     yield {**config, "down_pace": 0 if config["down_pace"] else 1500}
     yield {**config, "overlap": False}
     for sms, percent in (1, 7), (2, 0), (2, 7), (4, 0), (4, 7), (4, 12):
@@ -105,3 +103,15 @@ def two_stage_variations(config: Config, problem: MoeProblem, target: Target) ->
     for chunk in 512, 1024, 2048, CHUNK_TOKENS:
         if problem.m > min(chunk, config["chunk"]):
             yield {**without("down_"), "chunk": chunk}
+
+
+def per_slot_candidates(problem: MoeProblem, target: Target) -> Iterator[Config]:
+    if problem.m * problem.top_k <= max(problem.experts, problem.top_k):
+        yield from gate_up_tilings()
+
+
+def per_slot_variations(config: Config, problem: MoeProblem, target: Target) -> Iterator[Config]:
+    for block_n, groups_k in (64, 1), (64, 2), (128, 1), (128, 2):
+        yield {**config, "down_block_n": block_n, "down_groups_k": groups_k}
+    for splits in sorted({ceil_div(problem.top_k, slots) for slots in (1, 2, 4)}):
+        yield {**config, "down_splits": min(splits, MOST_SPLITS)}

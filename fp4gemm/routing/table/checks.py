@@ -55,7 +55,7 @@ def _corners(row: Row) -> Iterator[Iterator[Problem]]:
 def check_row(row: Row) -> None:
     """Raises a ValueError if nothing can reach the row, or its kernel cannot take its config."""
     route, target = route_of(row), named_target(row.arch)
-    for option in row.config:
+    for option in route.upgrade(row.config):
         if option not in route.options:
             raise ValueError(unknown_name(f"{route.name} option", option, route.options))
     if reachable_sizes(row.op, row.sizes) is None:

@@ -22,3 +22,15 @@ DEVICE float activation(float gate, float up) {
   }
   return gate * sigmoid(ALPHA * gate) * __fadd_rn(up, UP_OFFSET);
 }
+
+// Eight columns in DTYPE. `quad_at(offset)` gives four projected values, and up is `up_offset` after gate.
+template <typename QuadAt>
+DEVICE Octet activate(QuadAt quad_at, int up_offset) {
+  Octet x;
+  UNROLL for (int i = 0; i < 2; i++) {
+    const float4 g = quad_at(4 * i), u = GATED ? quad_at(up_offset + 4 * i) : float4{};
+    x.pair[2 * i] = pack_pair<DTYPE>(activation(g.x, u.x), activation(g.y, u.y));
+    x.pair[2 * i + 1] = pack_pair<DTYPE>(activation(g.z, u.z), activation(g.w, u.w));
+  }
+  return x;
+}

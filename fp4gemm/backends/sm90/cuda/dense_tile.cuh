@@ -12,7 +12,7 @@ DEVICE Reduction tile_reduction() {
   return {shared_memory + RING_BYTES, (float4*)(shared_memory + (SUMS_IN_RING ? 0 : RING_BYTES))};
 }
 
-DEVICE int block_first_step() { return Reduction::rank() * TILE_STAGES * STAGE_STEPS; }
+DEVICE int block_first_step() { return blockIdx.x % K_SPLITS * TILE_STAGES * STAGE_STEPS; }
 
 // Columns past N multiply the last strip again, and are not stored.
 DEVICE int strip_at(int column) {
@@ -47,8 +47,8 @@ struct WarpColumns {
   DEVICE bool is_first_part() const { return Reduction::rank() == 0 && local_part == 0; }
 
   // Stores the tile's tokens from `first_token` up to `end_token`, once its parts are summed.
-  template <int WIDTH = BLOCK_M>
-  DEVICE void store(const Accumulators& tile, u16* y, int first_token, int end_token) const {
+  template <int WIDTH = BLOCK_M, typename Y>
+  DEVICE void store(const Accumulators& tile, Y* y, int first_token, int end_token) const {
     const Reduction reduction = tile_reduction();
     reduction.wait_until_open();
     UNROLL for (int i = 0; i < WIDTH / 8; i++) {

@@ -50,53 +50,54 @@ DEVICE i64 strip_of(int expert, int column_tile, int i) {
   return i64(expert) * STRIPS + min(column_tile * 2 * GROUPS_N + i, STRIPS - 1);
 }
 
-DEVICE void load_tile_tokens(const DownInputs& in, Ring& ring, ExpertTile tile, int column_tile,
-                             EpilogueMetadata& metadata) {
-  const int rows = max(round_up(tile.count, 8), 8), strip_bytes = 2 * STRIP_ROWS;
-  const int info_bytes = min(STRIPS - column_tile * 2 * GROUPS_N, 2 * GROUPS_N) * strip_bytes;
-  const u32 full_barrier = ring.full_barrier(ring.slot);
-  ring.wait_until_empty();
+// One thread loads it with the tile's first stage, whose barrier that is.
+DEVICE void load_metadata(const DownInputs& in, ExpertTile tile, int rows, int column_tile,
+                          EpilogueMetadata& metadata, u32 full_barrier) {
+  const int info_bytes = min(STRIPS - column_tile * 2 * GROUPS_N, 2 * GROUPS_N) * 2 * STRIP_ROWS;
   metadata.tile = tile;
-  barrier_expect(full_barrier, 3 * 4 * rows + info_bytes);
+  barrier_expect(full_barrier, (DOWN_ROWS ? 1 : 3) * 4 * rows + info_bytes);
   auto copy = [&](void* to, const void* from, int bytes) {
     tma_load<false>(shared_address(to), from, bytes, full_barrier);
   };
   copy(metadata.rows, in.weights.rows + strip_of(tile.expert, column_tile, 0) * STRIP_ROWS, info_bytes);
   copy(metadata.factors, in.prepared.factors + tile.first_row, 4 * rows);
-  copy(metadata.weights, in.schedule.row_weights + tile.first_row, 4 * rows);
-  copy(metadata.tokens, in.schedule.row_tokens + tile.first_row, 4 * rows);
-  load_tokens(ring, in.prepared, 0, tile.first_row, rows);
+  if (!DOWN_ROWS) {
+    copy(metadata.weights, in.schedule.row_weights + tile.first_row, 4 * rows);
+    copy(metadata.tokens, in.schedule.row_tokens + tile.first_row, 4 * rows);
+  }
 }
 
-// The producer warps' work. `for_each_job(use)` calls `use(tile, column tile)` for each job of the block.
-template <typename ForEachJob>
-DEVICE void load_jobs(const DownInputs& in, Ring& ring, int warp, ForEachJob for_each_job) {
-  producer_setmaxnreg();
-  // The same lane is elected each time, so it keeps its place in the rings.
-  if (warp == CONSUMER_WARPS) {
-    Pacer pacer;
-    for_each_job([&](ExpertTile tile, int column_tile) {
-      if (elect_one())
-        load_weights(ring, pacer, in.weights, 0,
-                     [&](int i) { return strip_of(tile.expert, column_tile, i); });
-    });
-  } else if (warp == CONSUMER_WARPS + 1) {
-    MetadataRing metadata{ring, 0};
-    ReadyRows ready{in.schedule.progress, K / 32 + (PREPARES ? 0 : 8)};
-    for_each_job([&](ExpertTile tile, int column_tile) {
-      OVERLAP ? ready.wait(tile.first_row, tile.count) : pdl_wait();
-      if (elect_one()) load_tile_tokens(in, ring, tile, column_tile, metadata.next(1));
-    });
+// The two producer warps' work on a job. Whole warps wait for the ring: if one lane did, the rest would run
+// ahead, and slow every shuffle and wait.
+
+DEVICE void load_job_weights(const DownInputs& in, Ring& ring, Pacer& pacer, int expert, int column_tile) {
+  auto strips = [&](int i) { return strip_of(expert, column_tile, i); };
+  ROLLED for (int stage = 0; stage < TILE_STAGES; stage++) {
+    pacer.wait();
+    const int slot = ring.next_empty();
+    if (elect_one()) load_weight_stage(ring, slot, in.weights, stage * STAGE_STEPS, strips);
+  }
+}
+
+DEVICE void load_job_tokens(const DownInputs& in, Ring& ring, ExpertTile tile, int column_tile,
+                            EpilogueMetadata& metadata) {
+  const int rows = max(round_up(tile.count, 8), 8);
+  ROLLED for (int stage = 0; stage < TILE_STAGES; stage++) {
+    const int slot = ring.next_empty();
+    if (elect_one()) {
+      if (stage == 0) load_metadata(in, tile, rows, column_tile, metadata, ring.full_barrier(slot));
+      load_token_stage(ring, slot, in.prepared, stage * STAGE_STEPS, tile.first_row, rows);
+    }
   }
 }
 
 DEVICE int warp_column(int column_tile, int team_warp) { return (column_tile * TEAM_WARPS + team_warp) * 16; }
 
 // Multiplies a warp's columns of the ring's next tile, and calls `finish(count, fragment_of)` with the
-// results.
-template <typename Finish>
+// results, unless `is_done(tile)` has made do with the normalised products.
+template <typename IsDone, typename Finish>
 DEVICE void multiply_job(const DownInputs& in, Ring& ring, int warp, int column_tile,
-                         const EpilogueMetadata& metadata, Finish finish) {
+                         const EpilogueMetadata& metadata, IsDone is_done, Finish finish) {
   const int team_warp = u32(warp) % TEAM_WARPS;
   ring.wait_until_full();
   const int count = __shfl_sync(ALL_LANES, metadata.tile.count, 0);
@@ -111,6 +112,6 @@ DEVICE void multiply_job(const DownInputs& in, Ring& ring, int warp, int column_
       __any_sync(ALL_LANES, row_info(team_warp / 4 * 4 + lane_id() / 8, lane_id() % 8).has_wide());
   auto row_of = [&](int token) { return metadata.tile.first_row + token; };
   WarpTile tile{{}, in.weights, in.prepared, strip, rows, {u32(warp), 0}, count, row_of};
-  tile.template compute<true>(ring, metadata, has_wide_rows);
+  if (tile.template compute<true>(ring, metadata, has_wide_rows, is_done)) return;
   finish(count, [&](int i) { return bias.added_to(tile.fragment(i)); });
 }

@@ -5,17 +5,19 @@
 // after tile, so their order is fixed and no [tokens x top_k, H] partials are written. At the end the cluster
 // adds up its blocks' sums. With JOINT_SUMS they take turns at one set instead, which takes less of L2.
 #include "add_order.cuh"
+#include "expert_counts.cuh"
 
 struct Arguments {
-  DownInputs in;
+  DownInputs inputs;
+  Routing routing;
   float* sums;  // [N / 16][COPIES][tokens][16], unless they are in shared memory
   u16* y;
   i64 tokens;
 };
 
-static_assert(ORDER_END + (SHARED_TOKENS ? TEAM_WARPS * SharedSums::QUADS * sizeof(float4) : 0) ==
-                  SHARED_BYTES,
-              "geometry/ must agree");
+constexpr int SUMS_END = ORDER_END + (SHARED_TOKENS ? TEAM_WARPS * SharedSums::QUADS * sizeof(float4) : 0);
+
+static_assert(SUMS_END + COUNTED_EXPERTS * sizeof(int) == SHARED_BYTES, "geometry/ must agree");
 
 DEVICE int column_tile() { return blockIdx.x / TURNS; }
 
@@ -30,19 +32,22 @@ DEVICE auto warp_sums(const Arguments& args, int team_warp) {
 template <typename Order, typename Sums>
 DEVICE void add_tile(const DownInputs& in, Ring& ring, Order& order, const EpilogueMetadata& metadata,
                      const Sums& sums, bool in_range) {
-  multiply_job(in, ring, order.warp, column_tile(), metadata, [&](int count, auto fragment_of) {
-    const int wanted = in_range ? count : 0;
-    auto addends_of = [&](int i) { return Addends(metadata, i, fragment_of(i)); };
-    order.wait();
-    for_each_run(count, [&](int first, int end) {
-      if (8 * end <= wanted) {
-        sums.add(first, end, addends_of, [](int, int) { return true; });
-      } else {
-        sums.add(first, end, addends_of, [&](int i, int j) { return metadata.first_token(i) + j < wanted; });
-      }
-    });
-    order.arrive();
-  });
+  multiply_job(
+      in, ring, order.warp, column_tile(), metadata, [](const auto&) { return false; },
+      [&](int count, auto fragment_of) {
+        const int wanted = in_range ? count : 0;
+        auto addends_of = [&](int i) { return Addends(metadata, i, fragment_of(i)); };
+        order.wait();
+        for_each_run(count, [&](int first, int end) {
+          if (8 * end <= wanted) {
+            sums.add(first, end, addends_of, [](int, int) { return true; });
+          } else {
+            sums.add(first, end, addends_of,
+                     [&](int i, int j) { return metadata.first_token(i) + j < wanted; });
+          }
+        });
+        order.arrive();
+      });
 }
 
 // The cluster's consumers write its columns of y, eight to a thread, so that a warp writes whole cache lines.
@@ -69,28 +74,50 @@ DEVICE void store_totals(const Arguments& args) {
   }
 }
 
+DEVICE void produce(const DownInputs& in, Ring& ring, int warp, const ExpertCounts& counts, int tiles) {
+  JobWalk<1> jobs(in.schedule, tiles, 1, turn(), TURNS);
+  if (warp == CONSUMER_WARPS) {
+    Pacer pacer;
+    auto load = [&](int expert) { load_job_weights(in, ring, pacer, expert, column_tile()); };
+    if constexpr (COUNTED_EXPERTS > 0) {
+      counts.for_each_tile(turn(), TURNS, load);
+    } else {
+      jobs.for_each([&](ExpertTile tile, int) { load(tile.expert); });
+    }
+  } else if (warp == CONSUMER_WARPS + 1) {
+    MetadataRing metadata{ring, 0};
+    ReadyRows ready{in.schedule.progress, K / 32 + (PREPARES ? 0 : 8)};
+    if (!OVERLAP) pdl_wait();
+    jobs.for_each([&](ExpertTile tile, int) {
+      if (OVERLAP) ready.wait(tile.first_row, tile.count);
+      load_job_tokens(in, ring, tile, column_tile(), metadata.next(1));
+    });
+  } else if (JOINT_SUMS && warp == CONSUMER_WARPS + 2 && elect_one()) {
+    BlockOrder::relay(tiles);
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
     fp4gemm_moe_down(const __grid_constant__ Arguments args) {
   const int warp = warp_id(), tokens = args.tokens;
+  const ExpertCounts counts{(int*)(shared_memory + SUMS_END)};
+  counts.clear();
   auto order = add_order(warp);
   Ring ring(warp);
   if (JOINT_SUMS) cluster_arrive_relaxed(), cluster_wait();
+  counts.count(args.routing);
+  if (!OVERLAP && COUNTED_EXPERTS == 0) pdl_wait();
+  const int tiles = COUNTED_EXPERTS ? counts.tile_count() : args.inputs.schedule.tile_count();
 
   if (warp >= CONSUMER_WARPS) {
-    load_jobs(args.in, ring, warp, [&](auto use) {
-      JobWalk<1>(args.in.schedule, 1, turn(), TURNS).for_each([&](ExpertTile tile, int) {
-        use(tile, column_tile());
-      });
-    });
-    if (JOINT_SUMS && warp == CONSUMER_WARPS + 2 && elect_one())
-      BlockOrder::relay(args.in.schedule.tile_count());
+    producer_setmaxnreg();
+    produce(args.inputs, ring, warp, counts, tiles);
     __syncwarp();
     if (TURNS > 1) cluster_arrive_relaxed();
     if (OVERLAP) pdl_wait();  // so that the call ends with its last launch
   } else {
     consumer_setmaxnreg();
-    const int team = u32(warp) / TEAM_WARPS, team_warp = u32(warp) % TEAM_WARPS,
-              tiles = args.in.schedule.tile_count();
+    const int team = u32(warp) / TEAM_WARPS, team_warp = u32(warp) % TEAM_WARPS;
     const bool in_range = warp_column(column_tile(), team_warp) < N;
     const auto sums = warp_sums(args, team_warp);
     if (in_range && turn() < COPIES) {
@@ -102,7 +129,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
     ring.skip_tiles(team);
     if (!OVERLAP) pdl_wait();
     ROLLED for (int tile = turn() + team * TURNS; tile < tiles; tile += TURNS * TEAMS) {
-      add_tile(args.in, ring, order, metadata.next(TEAMS), sums, in_range);
+      add_tile(args.inputs, ring, order, metadata.next(TEAMS), sums, in_range);
       // After this every stage up to here is released, so the next wait is under two laps early.
       if (TEAMS_LAP) sync_threads(2 + team, 32 * TEAM_WARPS);
       ring.skip_tiles(TEAMS - 1);

@@ -1,131 +1,178 @@
-// The fourth MoE launch for many tokens: the down GEMM stores a row for each sorted row, and then the
-// whole grid weights and sums each token's rows, in the order of its slots.
+// The down GEMM for many tokens: it stores each sorted row's results, for moe_sum_rows to add up.
 //
-// A job is one expert tile x 64 * GROUPS_N columns, and any block can take any job, so every SM has work
-// whatever H is. The columns are worked in SLABS slabs, which reuse one buffer. The launch is cooperative,
-// since blocks wait for one another before and after they sum a slab.
+// A job is one expert tile x 64 * GROUPS_N columns of one slab. No block waits for another.
 #include "down_tile.cuh"
 #include "partials.cuh"
 
-constexpr int BLOCK_N = 64 * GROUPS_N, COLUMN_TILES = ceil_div(N, BLOCK_N);
-constexpr int SLAB_COLUMNS = ceil_div(COLUMN_TILES, SLABS) * BLOCK_N, SUMMING_THREADS = 32 * CONSUMER_WARPS;
+constexpr int BLOCK_N = 64 * GROUPS_N;
 
-static_assert(METADATA_END == SHARED_BYTES, "geometry/ must agree");
+// A warpgroup's 64 columns of a token, on their way to a whole cache line. Its size avoids bank conflicts.
+struct alignas(16) StagedRow {
+  u32 pairs[4][8];
+  u8 scales[16];
+};
+
+static_assert(METADATA_END + !FP32_PARTIALS * GROUPS_N * BLOCK_M * sizeof(StagedRow) == SHARED_BYTES,
+              "geometry/ must agree");
 
 struct Arguments {
-  DownInputs in;
-  Partials<SLAB_COLUMNS> partials;
-  u16* y;
-  i64 tokens;
+  DownInputs inputs;
+  Partials partials;
 };
 
-// A run of column tiles.
-struct Slab {
-  const int first, tiles;
-
-  DEVICE explicit Slab(int index)
-      : first(index * COLUMN_TILES / SLABS), tiles((index + 1) * COLUMN_TILES / SLABS - first) {}
-};
-
-struct GridBarrier {
-  u32* arrivals;
-  u32 expected = 0;
-
-  DEVICE void wait_for_every_block() {
-    expected += gridDim.x;
-    sync_threads(1, SUMMING_THREADS);
-    if (threadIdx.x == 0) {
-      count_with_release(arrivals);
-      while (load_with_acquire(arrivals) < expected) continue;
-    }
-    sync_threads(1, SUMMING_THREADS);
+// The scales of a lane's two tokens, one in each half of the word.
+DEVICE u32 partial_scales(float4 f) {
+  const float first = fmaxf(fabsf(f.x), fabsf(f.z)), second = fmaxf(fabsf(f.y), fabsf(f.w));
+  u32 largest = permute_bytes(__float_as_uint(first), __float_as_uint(second), 0x7632);
+  UNROLL for (int lanes = 4; lanes < 32; lanes *= 2) {
+    largest = pair_max(largest, __shfl_xor_sync(ALL_LANES, largest, lanes));
   }
-};
+  return (pair_max(largest, twice((PARTIAL_POWER + 1) << 7)) >> 7 & twice(255)) - twice(PARTIAL_POWER);
+}
 
-DEVICE void store_job(const Arguments& args, Ring& ring, int warp, Slab slab, int tile_in_slab,
-                      const EpilogueMetadata& metadata) {
-  multiply_job(args.in, ring, warp, slab.first + tile_in_slab, metadata, [&](int count, auto fragment_of) {
-    const auto corner = args.partials.corner(metadata.tile.first_row, warp_column(tile_in_slab, warp));
-    // A tile owns the rows that pad its last fragment.
-    for_each_run(count, [&](int first, int end) {
-      UNROLL for (int i = first; i < end; i++) corner.store(i, fragment_of(i), 8 * i < count);
-    });
+DEVICE void stage_fragment(StagedRow* rows, u32 warp, int fragment, float4 f) {
+  StagedRow* two = rows + EpilogueMetadata::first_token(fragment);
+  two[0].pairs[warp % 4][lane_id() / 4] = pack_pair<Type::fp16>(f.x, f.z);
+  two[1].pairs[warp % 4][lane_id() / 4] = pack_pair<Type::fp16>(f.y, f.w);
+}
+
+// Scales each token's 16 columns by their own largest magnitude.
+template <typename FragmentOf>
+DEVICE void stage_true_values(StagedRow* rows, u32 warp, int count, FragmentOf fragment_of) {
+  const u32 which = lane_id() / 4 % 2;
+  for_each_run(count, [&](int first, int end) {
+    UNROLL for (int i = first; i < end; i++) {
+      const float4 f = fragment_of(i);
+      const u32 scales = partial_scales(f), inverses = (twice(254) - scales) << 7;
+      const float even = to_float<Type::bf16>(inverses), odd = to_float<Type::bf16>(inverses >> 16);
+      stage_fragment(rows, warp, i, {f.x * even, f.y * odd, f.z * even, f.w * odd});
+      rows[EpilogueMetadata::first_token(i) + which].scales[warp % 4] = scales >> 16 * which;
+    }
   });
 }
 
-// A thread takes a chunk of a token at a time, with as many loads in flight as its registers hold.
-DEVICE void sum_rows(const Arguments& args, Slab slab) {
-  constexpr int LOADS = CONSUMER_WARPS * RESIDENT_BLOCKS > 8 ? 10 : 20, QUADS = PartialChunk::QUADS;
-  constexpr int SLOTS_AT_ONCE = ceil_div(TOP_K, ceil_div(TOP_K, 10));
-  constexpr int AT_ONCE = LOADS / (SLOTS_AT_ONCE > QUADS ? SLOTS_AT_ONCE : 2 * QUADS - 1);
-  constexpr u32 ROW_CHUNKS = Partials<SLAB_COLUMNS>::ROW_CHUNKS;
-  const u32 chunks = u32(args.tokens) * ROW_CHUNKS, stride = gridDim.x * SUMMING_THREADS;
-  const u32 wanted_chunks = min(slab.tiles * BLOCK_N, N - slab.first * BLOCK_N) / (4 * QUADS);
-  ROLLED for (u32 first = blockIdx.x * SUMMING_THREADS + threadIdx.x; first < chunks;
-              first += AT_ONCE * stride) {
-    auto token = [&](int i) { return (first + i * stride) / ROW_CHUNKS; };
-    auto chunk = [&](int i) { return (first + i * stride) % ROW_CHUNKS; };
-    auto is_wanted = [&](int i) { return first + i * stride < chunks && chunk(i) < wanted_chunks; };
-    float4 totals[AT_ONCE][QUADS] = {};
-    ROLLED for (int first_slot = 0; first_slot < TOP_K; first_slot += SLOTS_AT_ONCE) {
-      SlotRow slots[AT_ONCE][SLOTS_AT_ONCE];
-      PartialChunk values[AT_ONCE][SLOTS_AT_ONCE];
-      auto for_each_load = [&](auto use) {
-        UNROLL for (int i = 0; i < AT_ONCE; i++) {
-          UNROLL for (int j = 0; j < SLOTS_AT_ONCE; j++) use(i, first_slot + j, slots[i][j], values[i][j]);
-        }
-      };
-      for_each_load([&](int i, int choice, SlotRow& slot, PartialChunk&) {
-        slot = SlotRow::none();
-        if (is_wanted(i) && choice < TOP_K) slot = args.in.schedule.slot_rows[token(i) * TOP_K + choice];
-      });
-      for_each_load([&](int i, int, SlotRow& slot, PartialChunk& value) {
-        value = {};
-        if (slot.row >= 0) value = args.partials.load(slot.row, chunk(i));
-      });
-      for_each_load([&](int i, int, SlotRow& slot, PartialChunk& value) {
-        UNROLL for (int j = 0; j < QUADS; j++) totals[i][j] = totals[i][j] + slot.weight * value.quad(j);
-      });
-    }
-    UNROLL for (int i = 0; i < AT_ONCE; i++) {
-      if (!is_wanted(i)) continue;
-      uint2* quads = (uint2*)(args.y + i64(token(i)) * N + slab.first * BLOCK_N) + chunk(i) * QUADS;
-      const uint2 low = pack_four<DTYPE>(totals[i][0]), high = pack_four<DTYPE>(totals[i][QUADS - 1]);
-      if (QUADS == 1)
-        *quads = low;
-      else
-        *(uint4*)quads = {low.x, low.y, high.x, high.y};
-    }
+// Orders values by magnitude, but with zero last. Doubling drops the sign. ptxas cannot know that z is 1, so
+// it multiplies, which spares the busier ALU.
+DEVICE u32 magnitude_key(float value) { return __float_as_uint(value) * (2 * gridDim.z) - 1; }
+
+// Finding those magnitudes takes longer than a short K loop. But normalised FP8 products have a bound, which
+// gives a scale without looking. If no result is subnormal under it, fp16 keeps the same bits of each, and
+// this is true.
+template <typename Tile>
+DEVICE bool stage_by_bound(StagedRow* rows, u32 warp, const Tile& tile, const EpilogueMetadata& metadata) {
+  constexpr int BOUND_POWER = 16 + (E4M3 ? 9 : 16) + log2_above(K), SHIFT = BOUND_POWER - (PARTIAL_POWER + 1);
+  const int top = __reduce_max_sync(ALL_LANES, max(tile.rows.top(0), tile.rows.top(1)));
+  // A row far below the rest must stay above zero, to be caught.
+  auto factor = [&](int row) {
+    return __uint_as_float((127 - SHIFT + max(int(tile.rows.top(row)) - top, -50)) << 23);
+  };
+  const float first_row = factor(0), second_row = factor(1);
+
+  bool fits = true;
+  UNROLL for (int first = 0; first < BLOCK_M; first += 32) {
+    const int token = min(first + lane_id(), BLOCK_M - 1);
+    // From 255 up, the token has a NaN or is wide.
+    const int field = __float_as_uint(metadata.factors[token]) >> 23,
+              scale = field + top - (127 + NORMAL_ROW_POWER) + SHIFT;
+    fits &= (token >= tile.count) | ((field < 255) & (scale > 16) & (scale < 238));
+    rows[token].scales[warp % 4] = scale;
   }
+  u32 least = magnitude_key(0);
+  for_each_run(tile.count, [&](int first, int end) {
+    UNROLL for (int i = first; i < end; i++) {
+      float4 f = tile.fragment(i);
+      f = {f.x * first_row, f.y * first_row, f.z * second_row, f.w * second_row};
+      stage_fragment(rows, warp, i, f);
+      least = __vimin3_u32(least, magnitude_key(f.x), magnitude_key(f.y));
+      least = __vimin3_u32(least, magnitude_key(f.z), magnitude_key(f.w));
+    }
+  });
+  return __all_sync(ALL_LANES, fits & (least >= magnitude_key(0x1p-14f)));
+}
+
+// `column` is the warpgroup's first.
+DEVICE void store_staged(const Partials& partials, const StagedRow* rows, int first_row, int column,
+                         int count) {
+  const u32 thread = threadIdx.x % 128;
+  uint4 chunks[ceil_div(BLOCK_M, 16)];
+  UNROLL for (int i = 0; i < ceil_div(BLOCK_M, 16); i++) {
+    chunks[i] = ((const uint4*)rows[16 * i + thread / 8 % BLOCK_M].pairs)[thread % 8];
+  }
+  uint4* to = partials.chunk(first_row + thread / 8, column + thread % 8 * 8);
+  UNROLL for (int i = 0; i < ceil_div(BLOCK_M, 16); i++, to += 16 / CHUNK_COLUMNS * partials.columns) {
+    store_if(16 * i + thread / 8 < count, to, chunks[i]);
+  }
+  UNROLL for (int first = 0; first < BLOCK_M; first += 128) {
+    const int row = first + thread;
+    if (row < count) *partials.four_scales(first_row + row, column) = *(const u32*)rows[row].scales;
+  }
+}
+
+template <typename FragmentOf>
+DEVICE void store_fp32(const Partials& partials, u32 warp, int first_row, int column, int count,
+                       FragmentOf fragment_of) {
+  UNROLL for (int i = 0; i < FRAGMENTS; i++) {
+    // A tile owns the rows that pad its last fragment.
+    if (8 * i >= count) break;
+    const float4 f = fragment_of(i);
+    const int row = first_row + 8 * i + lane_id() % 4 * 2;
+    ((float2*)partials.chunk(row, column + warp % 4 * 16))[lane_id() / 4] = {f.x, f.z};
+    ((float2*)partials.chunk(row + 1, column + warp % 4 * 16))[lane_id() / 4] = {f.y, f.w};
+  }
+}
+
+DEVICE void compute_job(const Arguments& args, Ring& ring, u32 warp, int column_tile,
+                        const EpilogueMetadata& metadata) {
+  const Partials& partials = args.partials;
+  const int column = warp_column(column_tile, warp & ~3) - int(partials.first_column);
+  StagedRow* rows = (StagedRow*)(shared_memory + METADATA_END) + warp / 4 * BLOCK_M;
+  // The warpgroup has finished storing its last job's rows.
+  if (!FP32_PARTIALS) sync_threads(1 + warp / 4, 128);
+  auto by_bound = [&](const auto& tile) {
+    return FP8 && BIAS == Type::none && !FP32_PARTIALS && stage_by_bound(rows, warp, tile, metadata);
+  };
+  multiply_job(args.inputs, ring, warp, column_tile, metadata, by_bound, [&](int count, auto fragment_of) {
+    if constexpr (FP32_PARTIALS) {
+      store_fp32(partials, warp, metadata.tile.first_row, column, count, fragment_of);
+    } else {
+      stage_true_values(rows, warp, count, fragment_of);
+    }
+  });
+  if (FP32_PARTIALS) return;
+  sync_threads(1 + warp / 4, 128);
+  store_staged(partials, rows, metadata.tile.first_row, column, metadata.tile.count);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     fp4gemm_moe_down_rows(const __grid_constant__ Arguments args) {
   const int warp = warp_id();
-  const Schedule& schedule = args.in.schedule;
+  const u32 first_tile = u32(args.partials.first_column) / BLOCK_N,
+            column_tiles = u32(args.partials.columns) / BLOCK_N;
   Ring ring(warp);
+  MetadataRing metadata{ring, 0};
+  pdl_wait();
+  const u32 tiles = args.inputs.schedule.tile_count();
 
   if (warp >= CONSUMER_WARPS) {
-    load_jobs(args.in, ring, warp, [&](auto use) {
-      ROLLED for (int index = 0; index < SLABS; index++) {
-        const Slab slab(index);
-        JobWalk<1>(schedule, slab.tiles, blockIdx.x, gridDim.x)
-            .for_each([&](ExpertTile tile, int tile_in_slab) { use(tile, slab.first + tile_in_slab); });
-      }
-    });
+    producer_setmaxnreg();
+    JobWalk<1> jobs(args.inputs.schedule, tiles, column_tiles, blockIdx.x, gridDim.x);
+    if (warp == CONSUMER_WARPS) {
+      Pacer pacer;
+      jobs.for_each([&](ExpertTile tile, int column_tile) {
+        load_job_weights(args.inputs, ring, pacer, tile.expert, first_tile + column_tile);
+      });
+    } else if (warp == CONSUMER_WARPS + 1) {
+      jobs.for_each([&](ExpertTile tile, int column_tile) {
+        load_job_tokens(args.inputs, ring, tile, first_tile + column_tile, metadata.next(1));
+      });
+    }
   } else {
     consumer_setmaxnreg();
-    MetadataRing metadata{ring, 0};
-    GridBarrier barrier{&schedule.totals->arrivals};
-    ROLLED for (int index = 0; index < SLABS; index++) {
-      const Slab slab(index);
-      const u32 jobs = schedule.tile_count() * slab.tiles;
-      ROLLED for (u32 job = blockIdx.x; job < jobs; job += gridDim.x) {
-        store_job(args, ring, warp, slab, job % slab.tiles, metadata.next(1));
-      }
-      barrier.wait_for_every_block();
-      sum_rows(args, slab);
-      if (index + 1 < SLABS) barrier.wait_for_every_block();
+    const u32 jobs = tiles * column_tiles, stride = gridDim.x % column_tiles;
+    u32 column_tile = blockIdx.x % column_tiles;
+    ROLLED for (u32 job = blockIdx.x; job < jobs; job += gridDim.x) {
+      compute_job(args, ring, warp, first_tile + column_tile, metadata.next(1));
+      column_tile += column_tile + stride < column_tiles ? stride : stride - column_tiles;
     }
   }
 }

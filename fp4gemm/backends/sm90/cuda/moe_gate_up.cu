@@ -37,7 +37,7 @@ DEVICE i64 strip_of(int expert, int column_tile, int i) {
 // Memory would idle while the sort runs, so a warp asks L2 for the start of the likely first job. The ids
 // that it reads before its wait steer nothing else.
 DEVICE void prefetch_first_job(const Arguments& args) {
-  constexpr int BYTES = PREFETCH_KB * 1024, BYTES_PER_CLOCK = 1500, STEP_BYTES = 2 * GROUPS_N * PIECE_BYTES;
+  constexpr int BYTES = 96 * 1024, BYTES_PER_CLOCK = 1500, STEP_BYTES = 2 * GROUPS_N * PIECE_BYTES;
   const int expert = args.routing.likely_expert(blockIdx.x / COLUMN_TILES);
   if (expert >= 0 && elect_one()) {
     Metronome metronome;
@@ -59,14 +59,7 @@ DEVICE float4 summed(const Exchange* parts, int token, int column) {
 }
 
 DEVICE Octet activate(const Exchange* parts, int token, int column) {
-  Octet x;
-  UNROLL for (int i = 0; i < 2; i++) {
-    const float4 g = summed(parts, token, column + 4 * i);
-    const float4 u = GATED ? summed(parts, token, STRIP_ROWS + column + 4 * i) : float4{};
-    x.pair[2 * i] = pack_pair<DTYPE>(activation(g.x, u.x), activation(g.y, u.y));
-    x.pair[2 * i + 1] = pack_pair<DTYPE>(activation(g.z, u.z), activation(g.w, u.w));
-  }
-  return x;
+  return activate([&](int at) { return summed(parts, token, column + at); }, STRIP_ROWS);
 }
 
 // Four lanes activate a group's blocks of one token of the exchange.
@@ -87,7 +80,22 @@ DEVICE i64 warp_strip(const Job& job, int warp) {
   return strip_of(job.tile.expert, job.column_tile, warp / 2 % (2 * GROUPS_N));
 }
 
-DEVICE void compute_job(const Arguments& args, Ring& ring, int warp, const Job& whole_job, RowInfo rows) {
+// A job's tokens, spread over a warp's lanes.
+struct LaneTokens {
+  int of[ceil_div(BLOCK_M, 32)];
+
+  DEVICE void load(const Schedule& schedule, ExpertTile tile) {
+    UNROLL for (int i = 0; i < ceil_div(BLOCK_M, 32); i++) {
+      of[i] = 32 * i + lane_id() < tile.count
+                  ? load_u32(schedule.row_tokens + tile.first_row + 32 * i + lane_id())
+                  : 0;
+    }
+  }
+};
+
+// `tokens` are this job's, and become the next one's once the K loop has freed its registers.
+DEVICE void compute_job(const Arguments& args, Ring& ring, int warp, const Job& whole_job, RowInfo rows,
+                        LaneTokens& tokens, ExpertTile next) {
   const ExpertTile job = whole_job.tile;
   const int column_tile = whole_job.column_tile;
   const int group = u32(warp) / 4 % GROUPS_N, part = GROUPS_K > 1 ? warp / 4 / GROUPS_N : 0;
@@ -96,7 +104,8 @@ DEVICE void compute_job(const Arguments& args, Ring& ring, int warp, const Job& 
   const BiasPair<BIAS> bias(args.bias, strip * STRIP_ROWS, warp % 2 * 16 + lane / 4 * 2, STRIP_ROWS);
   auto row_of = [&](int token) { return args.schedule.row_tokens[job.first_row + token]; };
   WarpTile tile{{}, args.weights, args.prepared, strip, rows, {u32(warp), 0}, job.count, row_of};
-  tile.compute<true>(ring, LaneFactors(args.prepared, job.count, row_of));
+  tile.compute<true>(ring, LaneFactors(args.prepared, job.count, tokens.of));
+  tokens.load(args.schedule, next);
 
   Exchange* parts = (Exchange*)(shared_memory + RING_BYTES) + group * GROUPS_K;
   UNROLL for (int first = 0; first < BLOCK_M; first += EXCHANGE_TOKENS) {
@@ -128,12 +137,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
     fp4gemm_moe_gate_up(const __grid_constant__ Arguments args) {
   const int warp = warp_id();
   Ring ring(warp);
-  if (PREFETCH_KB && warp == 0) prefetch_first_job(args);
+  if (!OVERLAP && warp == 0) prefetch_first_job(args);
   pdl_wait();
-  if (OVERLAP) pdl_launch_dependents();
+  pdl_launch_dependents();
   auto own_jobs = [&] {
     using Jobs = JobWalk<ceil_div(BLOCK_M, 16), true, LATE_PERCENT>;
-    return Jobs(args.schedule, COLUMN_TILES, blockIdx.x, gridDim.x, args.late_blocks);
+    return Jobs(args.schedule, args.schedule.tile_count(), COLUMN_TILES, blockIdx.x, gridDim.x,
+                args.late_blocks);
   };
 
   if (warp >= CONSUMER_WARPS) {
@@ -150,10 +160,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
     auto jobs = own_jobs();
     Job job{}, next;  // only the first `job` is empty
     RowInfo rows, next_rows;
+    LaneTokens tokens;
     bool has_next;
     ROLLED do {
       if ((has_next = jobs.next(next))) next_rows = args.weights.row_info(warp_strip(next, warp), warp % 2);
-      if (job.tile.count > 0) compute_job(args, ring, warp, job, rows);
+      if (!has_next) next.tile.count = 0;
+      if (job.tile.count > 0) {
+        compute_job(args, ring, warp, job, rows, tokens, next.tile);
+      } else {
+        tokens.load(args.schedule, next.tile);
+      }
       job = next, rows = next_rows;
     }
     while (has_next);

@@ -1,4 +1,4 @@
-// The first MoE launch. Its first blocks sort slots by expert; each of the others prepares one token.
+// The first MoE launch. Its first blocks sort slots by expert; each of the others prepares a few tokens.
 //
 // A sorting block counts every expert's slots, and lays out the rows of OWN_EXPERTS from a bitmap of
 // their tokens. The bitmap fixes their order, and merges a token's repeats of an expert into one row.
@@ -9,6 +9,8 @@
 #include "tokens.cuh"
 
 constexpr int SORTING_BLOCKS = ceil_div(EXPERTS, OWN_EXPERTS);
+// With many slots, few are a block's own. It lists up to this many, to save a second look at them all.
+constexpr u32 LISTED = DOWN_ROWS ? 4096 : 1;
 
 struct Arguments {
   DenseTokens x;
@@ -16,31 +18,11 @@ struct Arguments {
   Schedule schedule;
   float* down_factors;
   Routing routing;
-  const void* weights;
   i64 tokens;
 };
 
 DEVICE float weight_of(const Arguments& args, int slot) {
-  return to_float<WEIGHTS>(load_bits<WEIGHTS>(args.weights, slot));
-}
-
-// Calls `use(slot, expert, weight)` for this thread's slots, with several loads in flight.
-template <typename Use>
-DEVICE void for_each_slot(const Arguments& args, Use use) {
-  constexpr int AT_ONCE = 5;
-  const int slots = args.tokens * TOP_K;
-  ROLLED for (int first = threadIdx.x; first < slots; first += AT_ONCE * THREADS) {
-    int experts[AT_ONCE];
-    float weights[AT_ONCE];
-    UNROLL for (int i = 0; i < AT_ONCE; i++) {
-      weights[i] = weight_of(args, min(first + i * THREADS, slots - 1));
-      experts[i] = args.routing.expert_of(min(first + i * THREADS, slots - 1));
-    }
-    UNROLL for (int i = 0; i < AT_ONCE; i++) {
-      const u32 slot = first + i * THREADS;
-      if (slot < slots) use(slot, experts[i], weights[i]);
-    }
-  }
+  return to_float<WEIGHTS>(load_bits<WEIGHTS>(args.routing.weights, slot));
 }
 
 __device__ __noinline__ float summed_weight(const Arguments& args, int token, int expert) {
@@ -98,24 +80,30 @@ DEVICE ExpertRows lay_out_expert(const Schedule& schedule, int expert, const int
 DEVICE void sort_slots(const Arguments& args) {
   extern __shared__ int counts[];  // [EXPERTS], then the bitmap, [OWN_EXPERTS][word_count]
   __shared__ ExpertRows own_rows[OWN_EXPERTS];
+  __shared__ u32 own_count, own_slots[LISTED];
   TokenWord* bitmap = (TokenWord*)(counts + EXPERTS);
-  const int word_count = ceil_div(args.tokens, 32), first_expert = blockIdx.x * OWN_EXPERTS;
+  const int word_count = ceil_div(args.tokens, 32), first_expert = blockIdx.x * OWN_EXPERTS,
+            slots = args.tokens * TOP_K;
   auto is_own = [&](int expert) { return u32(expert - first_expert) < OWN_EXPERTS; };
   auto words_of = [&](int expert) { return bitmap + (expert - first_expert) * word_count; };
 
-  for (int slot = 8 * threadIdx.x; slot < args.tokens * TOP_K; slot += 8 * THREADS) {
+  for (int slot = 8 * threadIdx.x; slot < slots; slot += 8 * THREADS) {
     prefetch_to_l2((const u8*)args.routing.ids + slot * (IDS == Type::int64 ? 8 : 4));
-    prefetch_to_l2((const u8*)args.weights + slot * (WEIGHTS == Type::fp32 ? 4 : 2));
+    prefetch_to_l2((const u8*)args.routing.weights + slot * (WEIGHTS == Type::fp32 ? 4 : 2));
   }
   for (int i = threadIdx.x; i < EXPERTS + 2 * OWN_EXPERTS * word_count; i += THREADS) counts[i] = 0;
+  if (DOWN_ROWS && threadIdx.x == 0) own_count = 0;
   __syncthreads();
   bool has_repeats = false;
-  for_each_slot(args, [&](u32 slot, int expert, float) {
+  args.routing.for_each_slot<DOWN_ROWS ? 16 : 5>([&](u32 slot, int expert) {
+    if (DOWN_ROWS && expert < 0 && blockIdx.x == 0) args.schedule.slot_rows[slot] = SlotRow::none();
     if (expert < 0) return;
     const u32 token = slot / TOP_K;
     atomicAdd(counts + expert, 1);
-    if (is_own(expert))
-      has_repeats |= atomicOr(&words_of(expert)[token / 32].mask, 1u << token % 32) >> token % 32 & 1;
+    if (!is_own(expert)) return;
+    const u32 before = atomicOr(&words_of(expert)[token / 32].mask, 1u << token % 32);
+    if (!DOWN_ROWS) has_repeats |= before >> token % 32 & 1;
+    if (DOWN_ROWS) own_slots[atomicAdd(&own_count, 1) % LISTED] = slot;
   });
   has_repeats = __syncthreads_or(has_repeats);
   if (const int expert = first_expert + threadIdx.x / 32; is_own(expert) && expert < EXPERTS) {
@@ -123,31 +111,35 @@ DEVICE void sort_slots(const Arguments& args) {
         lay_out_expert(args.schedule, expert, counts, words_of(expert), word_count);
   }
   __syncthreads();
-  for_each_slot(args, [&](u32 slot, int expert, float weight) {
-    if (DOWN_ROWS && expert < 0 && blockIdx.x == 0) args.schedule.slot_rows[slot] = SlotRow::none();
-    if (!is_own(expert)) return;
-    const u32 token = slot / TOP_K;
-    const TokenWord word = words_of(expert)[token / 32];
-    const ExpertRows rows = own_rows[expert - first_expert];
-    const u32 earlier = word.earlier + tally(word.mask & ((1u << token % 32) - 1));
-    const int row = rows.first + place_of(token, earlier, rows.tally);
-    args.schedule.row_tokens[row] = token;
-    if (PREPARES) args.down_factors[row] = 1;  // until the gate/up launch finds the row wide
-    if (DOWN_ROWS) {
-      args.schedule.slot_rows[slot] = {row, weight};
-    } else {
-      args.schedule.row_weights[row] = has_repeats ? summed_weight(args, token, expert) : weight;
-    }
-  });
+  const bool is_listed = DOWN_ROWS && own_count <= LISTED;
+  auto slot_at = [&](int index) { return is_listed ? own_slots[index] : index; };
+  args.routing.for_each_slot<5, true>(
+      is_listed ? own_count : slots, slot_at, [&](u32 slot, int expert, float weight) {
+        if (!is_own(expert)) return;
+        const u32 token = slot / TOP_K;
+        const TokenWord word = words_of(expert)[token / 32];
+        const ExpertRows rows = own_rows[expert - first_expert];
+        const u32 earlier = word.earlier + tally(word.mask & ((1u << token % 32) - 1));
+        const int row = rows.first + place_of(token, earlier, rows.tally);
+        args.schedule.row_tokens[row] = token;
+        if (PREPARES) args.down_factors[row] = 1;  // until the gate/up launch finds the row wide
+        if (DOWN_ROWS) {
+          args.schedule.slot_rows[slot] = {row, weight};
+        } else {
+          args.schedule.row_weights[row] = has_repeats ? summed_weight(args, token, expert) : weight;
+        }
+      });
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, DOWN_ROWS ? 1024 / THREADS : 0)
     fp4gemm_moe_sort(const __grid_constant__ Arguments args) {
   pdl_wait();
   pdl_launch_dependents();
   if (blockIdx.x < SORTING_BLOCKS) {
     sort_slots(args);
   } else {
-    prepare_token<THREADS>(args.x, args.prepared, blockIdx.x - SORTING_BLOCKS);
+    // Threads past the last token write it again, with the same bytes.
+    const int token = (blockIdx.x - SORTING_BLOCKS) * (THREADS / ROW_THREADS) + threadIdx.x / ROW_THREADS;
+    prepare_token<ROW_THREADS>(args.x, args.prepared, min(token, int(args.tokens) - 1));
   }
 }

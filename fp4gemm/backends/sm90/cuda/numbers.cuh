@@ -56,6 +56,7 @@ template <Type TYPE>
 struct BiasPair {
   u32 first, second;
 
+  DEVICE BiasPair() {}
   DEVICE BiasPair(const void* bias, i64 row_start, int column, int columns)
       : first(load_bits<TYPE>(bias, row_start + min(column, columns - 1))),
         second(load_bits<TYPE>(bias, row_start + min(column + 1, columns - 1))) {}

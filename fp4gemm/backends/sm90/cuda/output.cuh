@@ -18,6 +18,13 @@ DEVICE void store_fragment(u16* y, int tokens, int first_token, int first_column
   }
 }
 
+// The same in fp32, for an even N.
+DEVICE void store_fragment(float* y, int tokens, int first_token, int first_column, float4 f) {
+  const int token = first_token + lane_id() % 4 * 2, column = first_column + lane_id() / 4 * 2;
+  if (token < tokens && column < N) *(float2*)(y + i64(token) * N + column) = {f.x, f.z};
+  if (token + 1 < tokens && column < N) *(float2*)(y + i64(token + 1) * N + column) = {f.y, f.w};
+}
+
 // Sums a tile's fragments over the SPLITS blocks of a cluster and LOCAL_PARTS parts of each, in a fixed
 // order. Fragment f belongs to block f % SPLITS, and its parts meet in that block's split-K buffer, through
 // distributed shared memory. A BORROWED buffer is memory that the block needs until its own part is done.

@@ -48,15 +48,20 @@ DEVICE void load_weights(Ring& ring, Pacer& pacer, const Weights& weights, int f
 // Past the end of K any finite panel will do.
 DEVICE int panel_in_range(int panel) { return RAGGED_STEPS ? min(panel, PANELS - 1) : panel; }
 
+// One thread loads a stage of a run of prepared rows.
+DEVICE void load_token_stage(const Ring& ring, int slot, const PreparedTokens& prepared, int step,
+                             int first_row, int rows) {
+  barrier_arrive_expecting(ring.full_barrier(slot), STAGE_PANELS * rows * 128);
+  UNROLL for (int i = 0; i < STAGE_PANELS; i++) {
+    const u8* from = prepared.panel(panel_in_range(step * PANELS_PER_STEP + i)) + i64(first_row) * 128;
+    tma_load<false>(ring.tokens(slot) + i * PANEL_BYTES, from, rows * 128, ring.full_barrier(slot));
+  }
+}
+
 // One thread loads a tile's run of prepared rows.
 DEVICE void load_tokens(Ring& ring, const PreparedTokens& prepared, int first_step, int first_row, int rows) {
   ROLLED for (int stage = 0; stage < TILE_STAGES; stage++) {
-    const int slot = ring.next_empty(), first_panel = first_step * PANELS_PER_STEP + stage * STAGE_PANELS;
-    barrier_arrive_expecting(ring.full_barrier(slot), STAGE_PANELS * rows * 128);
-    UNROLL for (int i = 0; i < STAGE_PANELS; i++) {
-      const u8* from = prepared.panel(panel_in_range(first_panel + i)) + i64(first_row) * 128;
-      tma_load<false>(ring.tokens(slot) + i * PANEL_BYTES, from, rows * 128, ring.full_barrier(slot));
-    }
+    load_token_stage(ring, ring.next_empty(), prepared, first_step + stage * STAGE_STEPS, first_row, rows);
   }
 }
 

@@ -16,6 +16,8 @@ constexpr u32 ALL_LANES = ~0u;
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 __host__ __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
+__host__ __device__ constexpr int log2_above(int a) { return a <= 1 ? 0 : 1 + log2_above(ceil_div(a, 2)); }
+
 DEVICE int lane_id() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that the result is the same for the whole warp.
 DEVICE int warp_id() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
@@ -95,6 +97,14 @@ DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.
 
 DEVICE void prefetch_to_l2(const void* address, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
+// Predicated, where the compiler would branch round each store and its address.
+DEVICE void store_if(bool wanted, uint4* address, uint4 v) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+                   u32(wanted)),
+               "l"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+               : "memory");
 }
 
 DEVICE void add_to_global(float* address, float a, float b) {

@@ -8,12 +8,12 @@
 
 constexpr int TEAM_WARPS = 4 * GROUPS_N * GROUPS_K, CONSUMER_WARPS = TEAMS * TEAM_WARPS;
 constexpr int STAGE_STEPS = GROUP_STEPS * GROUPS_K, STAGE_PANELS = STAGE_STEPS * PANELS_PER_STEP;
-constexpr int TILE_STAGES = round_up(ceil_div(STEPS, (STAGE_STEPS * SPLITS)), BATCH);
-constexpr bool RAGGED_STEPS = TILE_STAGES * STAGE_STEPS * SPLITS != STEPS;
+constexpr int TILE_STAGES = round_up(ceil_div(STEPS, (STAGE_STEPS * K_SPLITS)), BATCH);
+constexpr bool RAGGED_STEPS = TILE_STAGES * STAGE_STEPS * K_SPLITS != STEPS;
 // Whether a team can wait for a slot that is still to be filled for another. It is never two laps early.
 constexpr bool TEAMS_LAP = TEAMS > 1 && STAGES < TEAMS* TILE_STAGES;
 // Whether the last batch leaves out what lies past K, which must then be the same for every warpgroup.
-constexpr bool STOPS_AT_K = SPLITS * GROUPS_K == 1 && TILE_STAGES > BATCH;
+constexpr bool STOPS_AT_K = K_SPLITS * GROUPS_K == 1 && TILE_STAGES > BATCH;
 constexpr int PANEL_BYTES = BLOCK_M * 128, TOKEN_STAGE_BYTES = STAGE_PANELS * PANEL_BYTES;
 constexpr int STRIP_STAGE_BYTES = STAGE_STEPS * PIECE_BYTES,
               WEIGHT_STAGE_BYTES = 2 * GROUPS_N * STRIP_STAGE_BYTES;

@@ -1,4 +1,4 @@
-// The caller's choice of experts. Uses IDS and EXPERT_MAP, which are their types.
+// The caller's choice of experts. Uses IDS, WEIGHTS and EXPERT_MAP, which are their types.
 #pragma once
 #include "config.h"
 
@@ -9,14 +9,43 @@ DEVICE i64 read_index(const void* indices, i64 at) {
 
 struct Routing {
   const void* ids;
+  const void* weights;
   const void* expert_map;
   i64 map_length, experts, slots;
 
+  DEVICE i64 id_of(int slot) const { return read_index<IDS>(ids, slot); }
+
   // A slot's expert in this bank, or -1.
-  DEVICE int expert_of(int slot) const {
-    i64 id = read_index<IDS>(ids, slot);
+  DEVICE int expert_of(int slot) const { return expert_with(id_of(slot)); }
+
+  DEVICE int expert_with(i64 id) const {
     if (EXPERT_MAP != Type::none) id = u64(id) < map_length ? read_index<EXPERT_MAP>(expert_map, id) : -1;
     return u64(id) < experts ? id : -1;
+  }
+
+  // Calls `use(slot, expert, weight)` for this thread's share of `count` slots, with LOADS of them in flight.
+  // The weight is 0 unless WEIGHED.
+  template <int LOADS, bool WEIGHED, typename SlotAt, typename Use>
+  DEVICE void for_each_slot(int count, SlotAt slot_at, Use use) const {
+    ROLLED for (int first = threadIdx.x; first < count; first += LOADS * THREADS) {
+      int slots[LOADS], experts[LOADS];
+      u32 bits[LOADS];
+      UNROLL for (int i = 0; i < LOADS; i++) {
+        slots[i] = slot_at(min(first + i * THREADS, count - 1));
+        bits[i] = WEIGHED ? load_bits<WEIGHTS>(weights, slots[i]) : 0;
+        experts[i] = expert_of(slots[i]);
+      }
+      UNROLL for (int i = 0; i < LOADS; i++) {
+        if (first + i * THREADS < count) use(slots[i], experts[i], to_float<WEIGHTS>(bits[i]));
+      }
+    }
+  }
+
+  // The same for every slot, without its weight.
+  template <int LOADS, typename Use>
+  DEVICE void for_each_slot(Use use) const {
+    for_each_slot<LOADS, false>(
+        slots, [](int slot) { return slot; }, [&](int slot, int expert, float) { use(slot, expert); });
   }
 
   // The expert that the sort is likely to put `rank`th, or under 0. The whole warp calls this.

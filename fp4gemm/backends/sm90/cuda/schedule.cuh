@@ -20,7 +20,6 @@ struct ExpertTile {
 
 struct Totals {
   int tiles, rows;
-  u32 arrivals;  // at the barriers of moe_down_rows
 };
 
 // Where a slot's result is, and what it counts for. It has no default values, because NVRTC 13.0 gives those
@@ -39,7 +38,7 @@ struct Schedule {
   uint2* tiles;
   int* row_tokens;
   float* row_weights;
-  SlotRow* slot_rows;  // only for moe_down_rows, which needs no row_weights
+  SlotRow* slot_rows;  // only for moe_sum_rows, which needs no row_weights
   Progress progress;
 
   DEVICE int tile_count() const { return totals->tiles; }
@@ -59,8 +58,8 @@ struct Job {
 template <int MOST_CUTS, bool SKIPS_EMPTY = false, int LATE_PERCENT = 0>
 struct JobWalk {
   const Schedule& schedule;
-  const u32 column_tiles, worker, workers, late_workers;
-  const u32 jobs = schedule.tile_count() * column_tiles, early = jobs - late_jobs();
+  const u32 tiles, column_tiles, worker, workers, late_workers;
+  const u32 jobs = tiles * column_tiles, early = jobs - late_jobs();
   const u32 left_over = MOST_CUTS > 1 ? early % workers : 0;
   const u32 whole = early - left_over, cuts = left_over ? min(workers / left_over, MOST_CUTS) : 1;
   // A worker's turns are `workers` apart, and its late ones follow the rest.
@@ -70,8 +69,10 @@ struct JobWalk {
   u32 turn = worker, lane = 0, lane_column_tile;
   uint2 lane_tile;
 
-  DEVICE JobWalk(const Schedule& schedule, u32 column_tiles, u32 worker, u32 workers, u32 late_workers = 0)
+  DEVICE JobWalk(const Schedule& schedule, u32 tiles, u32 column_tiles, u32 worker, u32 workers,
+                 u32 late_workers = 0)
       : schedule(schedule),
+        tiles(tiles),
         column_tiles(column_tiles),
         worker(worker),
         workers(workers),
@@ -92,7 +93,8 @@ struct JobWalk {
 
   DEVICE void read_ahead() {
     const u32 own = turn + lane_id() * workers;
-    const bool is_late = LATE_PERCENT && own >= first_late_turn, is_cut = own >= whole && !is_late;
+    const bool is_late = LATE_PERCENT && own >= first_late_turn,
+               is_cut = MOST_CUTS > 1 && own >= whole && !is_late;
     const u32 late_job = first_late_job() + (own - first_late_turn) / workers * late_workers;
     const u32 job = min(is_cut ? whole + (own - whole) / cuts : is_late ? late_job : own, jobs - 1);
     const ExpertTile tile = ExpertTile::unpacked(schedule.tiles[job / column_tiles]);

@@ -36,6 +36,13 @@ struct LaneFactors {
     }
   }
 
+  // The same where each lane has its rows at hand.
+  DEVICE LaneFactors(const PreparedTokens& prepared, int count, const int (&rows)[ceil_div(BLOCK_M, 32)]) {
+    UNROLL for (int i = 0; i < ceil_div(BLOCK_M, 32); i++) {
+      bits[i] = 32 * i + lane_id() < count ? load(prepared.factors + rows[i]) : 0;
+    }
+  }
+
   // The factors of this lane's two tokens in a fragment.
   DEVICE float2 of(int fragment) const {
     const float spread = __uint_as_float(bits[fragment / 4]);
@@ -64,14 +71,17 @@ struct WarpTile : Accumulators {
   // Multiplies the ring's next tile. With NARROWEST, only as many tokens as hold its `count`.
   template <bool NARROWEST, typename Factors>
   DEVICE void compute(Ring& ring, const Factors& factors) {
-    compute<NARROWEST>(ring, factors, any_in_warpgroup(rows.has_wide(), steps.warp));
+    compute<NARROWEST>(ring, factors, any_in_warpgroup(rows.has_wide(), steps.warp),
+                       [](const WarpTile&) { return false; });
   }
 
-  // The same where it is known whether the warpgroup has a wide row.
-  template <bool NARROWEST, typename Factors>
-  DEVICE void compute(Ring& ring, const Factors& factors, bool has_wide_rows) {
+  // The same where it is known whether the warpgroup has a wide row. `is_done(tile)` is offered the
+  // normalised products. If it needs no more, this stops there and returns true.
+  template <bool NARROWEST, typename Factors, typename IsDone>
+  DEVICE bool compute(Ring& ring, const Factors& factors, bool has_wide_rows, IsDone is_done) {
     if (!has_wide_rows) {
       multiply<NARROWEST ? 8 : BLOCK_M>(ring);
+      if (is_done(*this)) return true;
       to_true_values(factors, NARROWEST ? count : BLOCK_M);
     }
     // One test for both rare paths, which also keeps their code behind the fast one's.
@@ -79,6 +89,7 @@ struct WarpTile : Accumulators {
       if (has_wide_rows) multiply_wide_rows(ring);
       repair_wide_tokens();
     }
+    return false;
   }
 
   template <int WIDTH>

@@ -36,15 +36,16 @@ struct ScaleRange {
     return {__reduce_max_sync(ALL_LANES, top), __reduce_min_sync(ALL_LANES, bottom)};
   }
 
-  // Across one warp or the whole block.
-  template <int THREADS>
+  // Across each run of ROW_THREADS threads. If that is more than a warp, the whole block calls this.
+  template <int ROW_THREADS>
   DEVICE ScaleRange across() const {
+    constexpr u32 WARPS = ROW_THREADS / 32;
     const ScaleRange own = across_warp();
-    if constexpr (THREADS == 32) return own;
-    __shared__ int2 of_warp[THREADS / 32];
+    if constexpr (WARPS == 1) return own;
+    __shared__ int2 of_warp[32];
     if (lane_id() == 0) of_warp[threadIdx.x / 32] = {own.top, own.bottom};
     __syncthreads();
-    const int2 other = of_warp[min(lane_id(), THREADS / 32 - 1)];
+    const int2 other = of_warp[threadIdx.x / ROW_THREADS * WARPS + min(lane_id(), WARPS - 1)];
     return ScaleRange{other.x, other.y}.across_warp();
   }
 
@@ -169,24 +170,23 @@ struct DenseTokens {
   }
 };
 
-// THREADS threads, one warp or the whole block, prepare a token. They hold all of it while they find its
-// range.
-template <int THREADS>
+// ROW_THREADS threads prepare a token. They hold all of it while they find its range.
+template <int ROW_THREADS>
 DEVICE void prepare_token(const DenseTokens& source, const PreparedTokens& prepared, int row) {
-  constexpr int OCTETS = ceil_div(STEPS * 16, THREADS);
-  const u32 thread = threadIdx.x % THREADS;
+  constexpr int OCTETS = ceil_div(STEPS * 16, ROW_THREADS);
+  const u32 thread = threadIdx.x % ROW_THREADS;
   Octet loaded[OCTETS] = {};
   UNROLL for (int i = 0; i < OCTETS; i++) {
-    if ((i + 1) * THREADS <= K / 8 || i * THREADS + thread < K / 8)
-      loaded[i] = source.load(row, i * THREADS + thread);
+    if ((i + 1) * ROW_THREADS <= K / 8 || i * ROW_THREADS + thread < K / 8)
+      loaded[i] = source.load(row, i * ROW_THREADS + thread);
   }
   RoundedOctet x[OCTETS];
   ScaleRange range;
   UNROLL for (int i = 0; i < OCTETS; i++) range.include(x[i] = round_activations(loaded[i]));
-  range = range.across<THREADS>();
+  range = range.across<ROW_THREADS>();
   if (thread == 0) prepared.factors[row] = range.factor();
-  UNROLL for (int i = 0; i < OCTETS; i++) prepared.write(row, i * THREADS + thread, x[i], range);
+  UNROLL for (int i = 0; i < OCTETS; i++) prepared.write(row, i * ROW_THREADS + thread, x[i], range);
   if (range.is_wide()) {
-    UNROLL for (int i = 0; i < OCTETS; i++) prepared.write_lift(row, i * THREADS + thread, x[i], range);
+    UNROLL for (int i = 0; i < OCTETS; i++) prepared.write_lift(row, i * ROW_THREADS + thread, x[i], range);
   }
 }

@@ -16,7 +16,8 @@ DEVICE int codes_offset(int half, int row) { return half * 1024 + row * 512 + la
 DEVICE int exponents_offset(int half) { return PIECE_CODE_BYTES + half * 64 + lane_id() * 2; }
 
 // What undoes the normalising of a top scale to 2^13.
-DEVICE float row_factor(u32 top) { return __uint_as_float((top - 13) << 23); }
+constexpr int NORMAL_ROW_POWER = 13;
+DEVICE float row_factor(u32 top) { return __uint_as_float((top - NORMAL_ROW_POWER) << 23); }
 
 // The top scales and wide flags of a lane's two rows.
 struct RowInfo {
@@ -37,6 +38,9 @@ struct Weights {
 
   // `strip` counts through all the matrices of a bank.
   DEVICE const u8* piece(i64 strip, int step) const { return pieces + (strip * STEPS + step) * PIECE_BYTES; }
+  DEVICE Weights of_expert(i64 expert) const {
+    return {piece(expert * STRIPS, 0), rows + expert * STRIPS * STRIP_ROWS};
+  }
   DEVICE RowInfo row_info(i64 strip, int half) const {
     return {load_u32(rows + strip * STRIP_ROWS + half * 16 + lane_id() / 4 * 2)};
   }

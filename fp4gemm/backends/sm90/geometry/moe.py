@@ -23,8 +23,13 @@ _SUM_PADDING_BYTES = 2
 # down_tile.cuh's EpilogueMetadata: for each token, for each weight row, and for the tile.
 _TOKEN_BYTES, _ROW_BYTES, _TILE_BYTES = 12, 2, 16
 _MOST_SCATTERED_TOKENS = 48
+SORT_THREADS = 512
+_SORTING_BLOCKS = 16  # at least, if there are experts enough: each scatters its own rows
+_STAGED_ROW_BYTES = 2 * WGMMA_ROWS + 16  # moe_down_rows.cu's StagedRow
 # One warp prepares a row up to the first size, and needs only 32 registers a thread up to the second.
 _WARP_ROW_BYTES, _SHORT_ROW_BYTES = 4096, 1024
+# The options that only moe_down.cu has, with the values that moe_down_rows.cu takes.
+SUMS_OPTIONS = {"down_turns": 1, "down_teams": 1, "shared_sums": False, "joint_sums": False, "overlap": False}
 
 
 class GateUpPipeline(Pipeline):
@@ -57,6 +62,7 @@ class DownPipeline(Pipeline):
     shared_sums: bool = False
     joint_sums: bool = False
     chunk: int = 0
+    counted_experts: int = 0  # of expert_counts.cuh
 
     @property
     def metadata_bytes(self) -> int:
@@ -70,26 +76,49 @@ class DownSumsPipeline(DownPipeline):
     @property
     def epilogue_bytes(self) -> int:
         sums = (4 * self.chunk + _SUM_PADDING_BYTES) * self.block_n if self.shared_sums else 0
-        return self.metadata_bytes + MBARRIER_BYTES * WARPGROUP_WARPS * self.groups + sums
+        return (
+            self.metadata_bytes
+            + MBARRIER_BYTES * WARPGROUP_WARPS * self.groups
+            + sums
+            + 4 * self.counted_experts
+        )
 
     @property
     def producer_warps(self) -> int:
         return 3 if self.joint_sums else 2  # the third is add_order.cuh's relay
 
 
+@dataclass(frozen=True)
 class DownRowsPipeline(DownPipeline):
     """moe_down_rows.cu."""
 
+    fp32_partials: bool = False
+
     @property
     def epilogue_bytes(self) -> int:
-        return self.metadata_bytes
+        staged_rows = 0 if self.fp32_partials else self.groups * self.block_m
+        return self.metadata_bytes + staged_rows * _STAGED_ROW_BYTES
 
-    def fault(self) -> str | None:
-        if self.teams > 1:
-            return "teams take turns at the sums, and with down_turns 0 there are none"
-        if self.shared_sums:
-            return "shared_sums says where the sums are, and with down_turns 0 there are none"
-        return super().fault()
+
+@dataclass(frozen=True)
+class SortBlock:
+    """moe_sort.cu. A sorting block has a warp for each of its own experts, and any other prepares tokens."""
+
+    own_experts: int
+    row_threads: int
+
+    @classmethod
+    def of(cls, problem: MoeProblem, config: Mapping[str, Any]) -> Self:
+        """Many tokens need more sorting blocks, and more loads in flight from each thread of the rest."""
+        many = config["down"] == "rows"
+        own_experts = ceil_div(problem.experts, _SORTING_BLOCKS)
+        row_threads = SORT_THREADS
+        if many:
+            own_experts = max(min(own_experts, 4), ceil_div(problem.experts, 4 * _SORTING_BLOCKS))
+            row_threads = min(
+                max(1 << (ceil_div(problem.k, 32) - 1).bit_length(), WARP_THREADS), SORT_THREADS
+            )
+        return cls(min(own_experts, SORT_THREADS // WARP_THREADS), row_threads)
 
 
 @dataclass(frozen=True)
@@ -130,22 +159,29 @@ def two_stage_fault(problem: MoeProblem, config: Mapping[str, Any]) -> str | Non
         config["down_turns"] < 2 or config["down_teams"] > 1 or config["shared_sums"]
     ):
         return "joint_sums needs at least two down_turns, one team, and no shared_sums"
-    if config["overlap"] and config["down_turns"] == 0:
-        return "overlap starts the down kernel on some SMs, and with down_turns 0 it needs them all"
+    if config["down"] == "rows":
+        for option, neutral in SUMS_OPTIONS.items():
+            if config[option] != neutral:
+                return f"{option} is an option of the down kernel 'sums', and down is 'rows'"
     if config["overlap"] and config["up_resident"] > 1:
         return "overlap hands over an SM when its gate/up block ends, so up_resident must be 1"
     return None
 
 
 def gate_up_pipeline(problem: MoeProblem, config: Mapping[str, Any]) -> GateUpPipeline:
-    return GateUpPipeline.of(problem, problem.k, _options_of("up_", config))
+    return GateUpPipeline.of(problem, problem.k, options_of("up_", config))
 
 
-def down_pipeline(problem: MoeProblem, config: Mapping[str, Any]) -> Pipeline:
-    kind = DownRowsPipeline if config.get("down_turns") == 0 else DownSumsPipeline
-    return kind.of(problem, problem.n, _options_of("down_", config))
+def down_pipeline(problem: MoeProblem, config: Mapping[str, Any]) -> DownPipeline:
+    options = options_of("down_", config)
+    if config["down"] == "rows":
+        return DownRowsPipeline.of(problem, problem.n, options)
+    plain = DownSumsPipeline.of(problem, problem.n, options)
+    counting = DownSumsPipeline.of(problem, problem.n, {**options, "counted_experts": problem.experts})
+    has_room = not counting.fault() and (counting.stages == plain.stages or not counting.is_cramped)
+    return counting if has_room and not config.get("overlap") else plain
 
 
-def _options_of(prefix: str, config: Mapping[str, Any]) -> dict[str, Any]:
+def options_of(prefix: str, config: Mapping[str, Any]) -> dict[str, Any]:
     """One GEMM's own options, without their prefix, beside the rest."""
     return {name.removeprefix(prefix): value for name, value in config.items()}

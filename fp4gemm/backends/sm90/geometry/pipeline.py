@@ -23,6 +23,8 @@ from fp4gemm.problem import Problem, precision_of
 
 MOST_STAGES = 32
 MOST_CONSUMER_GROUPS = 4
+# Weights in flight beyond this much for each SM only lengthen the memory's queues.
+USEFUL_WEIGHT_BYTES = 72 * 1024
 # A tile of more tokens is multiplied in two slices (k_loop.cuh).
 MOST_WGMMA_TOKENS = 160
 WGMMA_WIDTHS = (8, *range(16, MOST_WGMMA_TOKENS + 1, 16))
@@ -112,7 +114,12 @@ class Pipeline:
 
     @property
     def tile_stages(self) -> int:
-        return round_up(ceil_div(self.k, STEP * self.steps * self.groups_k * self.splits), self.batch)
+        return round_up(ceil_div(self.k, STEP * self.steps * self.groups_k * self.k_splits), self.batch)
+
+    @property
+    def k_splits(self) -> int:
+        """The blocks of a cluster that divide K."""
+        return self.splits
 
     @property
     def promotes(self) -> bool:

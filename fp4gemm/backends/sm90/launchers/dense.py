@@ -16,7 +16,7 @@ from fp4gemm.backends.sm90.geometry.dense import (
 from fp4gemm.backends.sm90.geometry.pipeline import token_threads
 from fp4gemm.backends.sm90.launchers.shared_specs import (
     Scratch,
-    pipeline_spec,
+    dense_tile_spec,
     rounding_constants,
     token_constants,
 )
@@ -49,8 +49,7 @@ def split_k_specs(problem: LinearProblem, **config: Any) -> tuple[KernelSpec]:
 
 
 def _gemm_spec(name: str, problem: LinearProblem, pipeline: DensePipeline, evict: bool) -> KernelSpec:
-    constants = {"N": problem.n, "BIAS": problem.bias, "EVICT": evict, "SUMS_IN_RING": pipeline.sums_in_ring}
-    return pipeline_spec(name, problem, pipeline, pipeline.splits, NARROW_M=pipeline.narrow_m, **constants)
+    return dense_tile_spec(name, problem, pipeline, N=problem.n, BIAS=problem.bias, EVICT=evict)
 
 
 def build_hopper_direct(problem: LinearProblem, target: Target, **config: Any) -> LinearLauncher:

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
+from fp4gemm.activation import GELU_CUBIC, GELU_LINEAR, PLAIN_SWIGLU, Activation, GeGLU, SwiGLU
 from fp4gemm.backends.sm90.compiler import config_header
-from fp4gemm.backends.sm90.geometry.dense import FusedPipeline, InPlacePipeline
+from fp4gemm.backends.sm90.geometry.dense import DensePipeline, FusedPipeline, InPlacePipeline
 from fp4gemm.backends.sm90.geometry.moe import GateUpPipeline
 from fp4gemm.backends.sm90.geometry.pipeline import Pipeline
 from fp4gemm.backends.sm90.layout import STEP
@@ -14,7 +15,7 @@ from fp4gemm.format.layouts import round_up
 from fp4gemm.format.mxfp8 import MXFP8_SCALE_CARRY, MXFP8_SCALE_OFFSET
 from fp4gemm.format.rounding import BLOCK, DEFAULT_ROUNDING, SCALE_CARRY
 from fp4gemm.precision import A4W4, A8W4
-from fp4gemm.problem import Problem, precision_of
+from fp4gemm.problem import MoeProblem, Problem, precision_of
 
 _MXFP4_SCALE_OFFSET = -2  # e2m1's largest values lie in the binade of 4
 _FP8_OPERANDS = {A4W4: torch.float8_e5m2, A8W4: torch.float8_e4m3fn}
@@ -30,6 +31,28 @@ def rounding_constants(problem: Problem) -> dict[str, Any]:
         "SCALE_CARRY": (MXFP8_SCALE_CARRY if precision is A8W4 else SCALE_CARRY[rounding.scale]) >> 16,
         "SCALE_OFFSET": MXFP8_SCALE_OFFSET if precision is A8W4 else _MXFP4_SCALE_OFFSET,
         "TIES_AWAY": rounding.ties == "away",
+    }
+
+
+def activation_constants(activation: Activation) -> dict[str, Any]:
+    swiglu = activation if isinstance(activation, SwiGLU) else PLAIN_SWIGLU
+    return {
+        "GATED": activation.projections == 2,
+        "GELU": isinstance(activation, GeGLU),
+        "GELU_LINEAR": GELU_LINEAR,
+        "GELU_CUBIC": GELU_CUBIC,
+        "ALPHA": swiglu.alpha,
+        "HAS_LIMIT": swiglu.limit is not None,
+        "LIMIT": swiglu.limit or 0.0,
+        "UP_OFFSET": swiglu.up_offset,
+    }
+
+
+def routing_constants(problem: MoeProblem) -> dict[str, Any]:
+    return {
+        "IDS": problem.topk_ids,
+        "EXPERT_MAP": problem.expert_map,
+        "WEIGHTS": problem.topk_weights,
     }
 
 
@@ -63,6 +86,7 @@ def pipeline_spec(
         "BATCH": pipeline.batch,
         "STAGES": pipeline.stages,
         "SPLITS": pipeline.splits,
+        "K_SPLITS": pipeline.k_splits,
         "AHEAD": pipeline.ahead,
         "PROMOTES": pipeline.promotes,
         "GATHER": isinstance(pipeline, GateUpPipeline),
@@ -74,6 +98,12 @@ def pipeline_spec(
     }
     config = config_header({**token_constants(problem, pipeline), **shape, **constants}, cluster)
     return KernelSpec(name, config, pipeline.threads, pipeline.shared_bytes)
+
+
+def dense_tile_spec(name: str, problem: Problem, pipeline: DensePipeline, **constants: Any) -> KernelSpec:
+    """For a kernel that is built on dense_tile.cuh."""
+    constants |= {"NARROW_M": pipeline.narrow_m, "SUMS_IN_RING": pipeline.sums_in_ring}
+    return pipeline_spec(name, problem, pipeline, pipeline.splits, **constants)
 
 
 class Scratch:
