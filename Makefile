@@ -36,11 +36,9 @@ test-newest-triton: .venv/dev-installed .cache/aiter/fetched llvm
 test-vllm: $(VLLM_ENV)/installed
 	$(VLLM_ENV)/bin/python -m pytest -n $(JOBS) --maxprocesses 4 tests/vllm $(PYTEST_ARGS)
 
-# Tests every route on this machine's GPU, then times them beside their peers, and on gfx950 the estimates.
-gpu-report: .venv/dev-installed
-	$(RUN) fp4gemm doctor
-	$(RUN) pytest -n $(JOBS) --maxprocesses 8 -m gpu --ignore tests/sim
-	$(RUN) fp4gemm bench contest llm moe --json gpu-report.json --plot gpu-report.png
+# Times and checks fp4gemm on this machine's GPU, into gpu-report.json.
+gpu-report: .venv/installed
+	$(RUN) fp4gemm report
 
 # Refits the clock to the published timings, and prints its errors. It takes about 20 minutes of one core.
 refit: .venv/dev-installed .cache/aiter/fetched llvm

@@ -9,6 +9,7 @@ from fp4gemm.cli.bench import bench
 from fp4gemm.cli.convert import convert
 from fp4gemm.cli.doctor import doctor
 from fp4gemm.cli.profile import profile
+from fp4gemm.cli.report import report
 from fp4gemm.cli.routes import routes_app
 from fp4gemm.cli.run import run
 from fp4gemm.cli.submission import submission_app
@@ -34,7 +35,7 @@ class OneLineErrors(TyperGroup):
 app = typer.Typer(
     cls=OneLineErrors, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
-for command in run, profile, bench, tune, convert, doctor:
+for command in run, profile, bench, tune, report, convert, doctor:
     app.command()(command)
 app.add_typer(routes_app, name="routes")
 app.add_typer(submission_app, name="submission")

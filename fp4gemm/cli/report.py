@@ -1,14 +1,16 @@
 """`fp4gemm report`."""
 
+import time
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from fp4gemm.cli.common import check_writable, counted, printable, save_json, show
+from fp4gemm.cli.common import Jobs, check_writable, counted, printable, save_json, show
 from fp4gemm.tools.bench.report import figure, plain_table
 from fp4gemm.tools.harness.machine import default_device, describe_machine, gpu_target
-from fp4gemm.tools.report.running import heading, load_report, run_step
+from fp4gemm.tools.harness.workers import DEFAULT_JOBS
+from fp4gemm.tools.report.running import heading, load_report, run_steps
 from fp4gemm.tools.report.steps import SLOW_FACTOR, plan_steps
 
 
@@ -23,21 +25,24 @@ def report(
         float,
         typer.Option(min=0.1, help=f"Seconds for a step; {SLOW_FACTOR} times that for entries and aiter."),
     ] = 120,
+    jobs: Jobs = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Replace the file, and do not add to it.")] = False,
     saved: Annotated[Path | None, typer.Option("--from", help="Show a saved report. Needs no GPU.")] = None,
 ) -> None:
     """Time and check fp4gemm on this GPU, most valuable steps first, into one file that can be shared."""
-    results = load_report(saved) if saved else _run(output, only or [""], timeout, fresh)
+    results = (
+        load_report(saved) if saved else _run(output, only or [""], timeout, jobs or DEFAULT_JOBS, fresh)
+    )
     _show_report(results)
     if not saved:
         show(f"The report is in {output}. It names no host or user.")
     raise typer.Exit(int(any("failure" in result for result in results["steps"].values())))
 
 
-def _run(output: Path, prefixes: list[str], timeout: float, fresh: bool) -> dict[str, Any]:
+def _run(output: Path, prefixes: list[str], timeout: float, jobs: int, fresh: bool) -> dict[str, Any]:
     check_writable(output)
-    target = gpu_target("report")
-    steps = list(plan_steps(target, default_device().type, timeout))
+    target, device = gpu_target("report"), default_device().type
+    steps = list(plan_steps(target, device, timeout))
     for prefix in prefixes:
         if not any(step.name.startswith(prefix) for step in steps):
             kinds = ", ".join(dict.fromkeys(step.name.split()[0] for step in steps))
@@ -53,10 +58,13 @@ def _run(output: Path, prefixes: list[str], timeout: float, fresh: bool) -> dict
     done = {name for name, result in results["steps"].items() if not {"failure", "not_run"} & result.keys()}
     steps = [step for step in steps if step.name.startswith(tuple(prefixes)) and step.name not in done]
     save_json(output, results)
-    for number, step in enumerate(steps, 1):
-        result = results["steps"][step.name] = run_step(step, timeout)
+    began, ended = time.monotonic(), set()
+    for step, result in run_steps(steps, target, device, timeout, jobs):
+        results["steps"][step.name] = result
         save_json(output, results)
-        show(f"[{number}/{len(steps)}] {step.name}: {_outcome(result)} ({result['seconds']} s)")
+        name = step.name + ", again and alone" * (step.name in ended)
+        ended.add(step.name)
+        show(f"[{len(ended)}/{len(steps)}, {time.monotonic() - began:.0f} s] {name}: {_outcome(result)}")
     return results
 
 

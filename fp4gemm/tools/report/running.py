@@ -1,16 +1,19 @@
 """Runs a report's steps, and keeps its file."""
 
 import contextlib
+import functools
 import getpass
 import hashlib
+import itertools
 import json
 import os
 import platform
 import re
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from importlib import metadata
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +22,13 @@ import torch
 import fp4gemm
 from fp4gemm.routing.table.files import SHIPPED_TABLE
 from fp4gemm.target import Target, installed_version, triton_version
-from fp4gemm.tools.harness.workers import CallFailedError, Worker
+from fp4gemm.tools.harness.compiling import compile_trial
+from fp4gemm.tools.harness.workers import CallFailedError, Worker, WorkerPool
 from fp4gemm.tools.report.steps import SLOW_FACTOR, Result, Step
 
+Setup = Callable[[], object] | None  # runs first in each worker process
 REPORT_VERSION = 1
+_COMPILE_AHEAD_SECONDS = 30.0
 _PACKAGE = Path(fp4gemm.__file__).parent
 
 
@@ -75,8 +81,35 @@ def load_report(path: Path) -> dict[str, Any]:
     return report
 
 
-def run_step(step: Step, timeout: float, setup: Callable[[], object] | None = None) -> Result:
-    """Its result, which has `failure` if it was wrong, raised, crashed or hung."""
+def run_steps(
+    steps: Sequence[Step], target: Target, device: str, timeout: float, jobs: int, setup: Setup = None
+) -> Iterator[tuple[Step, Result]]:
+    """Each step as it ends. One that failed beside others comes again, with its result when alone."""
+    run = functools.partial(_run_step, timeout=timeout, setup=setup)
+    # Whatever goes wrong here does so again in the shape's own step, which reports it.
+    trials = list(dict.fromkeys((step.timed, None) for step in steps if step.timed and not step.slow))
+    compile_one = functools.partial(compile_trial, target=target, device=device, load="even")
+    with contextlib.closing(WorkerPool(jobs, setup)) as pool:
+        deadline = time.monotonic() + _COMPILE_AHEAD_SECONDS
+        for _ in pool.run(compile_one, trials, min(timeout, _COMPILE_AHEAD_SECONDS)):
+            if time.monotonic() > deadline:
+                break
+    for timed, group in itertools.groupby(steps, lambda step: bool(step.timed)):
+        alone = list(group)
+        if not timed and min(jobs, len(alone)) > 1:
+            failed = []
+            with ThreadPool(jobs) as threads:
+                for step, result in threads.imap_unordered(run, alone):
+                    yield step, result
+                    failed += [(step, result["failure"])] if "failure" in result else []
+            # A neighbour may have reset the GPU or filled its memory. But a lone hang has none to blame.
+            hung = [step for step, failure in failed if failure.startswith("hang")]
+            alone = [step for step, _ in failed if [step] != hung]
+        yield from map(run, alone)
+
+
+def _run_step(step: Step, timeout: float, setup: Setup) -> tuple[Step, Result]:
+    """Its result has `failure` if it was wrong, raised, crashed or hung."""
     began = time.monotonic()
     with contextlib.closing(Worker(setup)) as worker:
         try:
@@ -85,7 +118,7 @@ def run_step(step: Step, timeout: float, setup: Callable[[], object] | None = No
         except CallFailedError as failure:
             result = {"failure": str(failure)}
     texts = {key: anonymous(result[key]) for key in ("failure", "not_run", "output") if key in result}
-    return result | texts | {"seconds": round(time.monotonic() - began, 1)}
+    return step, result | texts | {"seconds": round(time.monotonic() - began, 1)}
 
 
 def anonymous(text: str) -> str:

@@ -54,6 +54,8 @@ class Step(NamedTuple):
     arguments: tuple[Any, ...]
     # It may have to build aiter, or a whole entry, so it gets SLOW_FACTOR times the timeout.
     slow: bool = False
+    # The shape that it times. Such a step has the GPU to itself.
+    timed: Problem | None = None
 
 
 def board_problems(arch: str) -> list[Problem]:
@@ -66,7 +68,7 @@ def plan_steps(target: Target, device: str, timeout: float) -> Iterator[Step]:
     rows, on_gfx950 = active_rows(overlay_path()), target.arch == ARCH
     needy = {p: bool(decide(p, target, rows).route.needs) for p in board_problems(target.arch)}
     problems = sorted(needy, key=needy.__getitem__)
-    yield from (Step(f"time {label(p)}", _time, (p, target, device), needy[p]) for p in problems)
+    yield from (Step(f"time {label(p)}", _time, (p, target, device), needy[p], p) for p in problems)
     if on_gfx950:
         yield from (Step(f"estimate {label(p)}", _estimate, (p, target), needy[p]) for p in problems)
     yield from (Step(f"entry {key}", _check_entry, (key, timeout), slow=True) for key in BOARDS)
@@ -77,8 +79,8 @@ def plan_steps(target: Target, device: str, timeout: float) -> Iterator[Step]:
                 yield Step(name, _check_route, (op, place, target, device), bool(route.needs))
     if on_gfx950:
         yield from (Step(f"assumption {name}", check, (device,)) for name, check in ASSUMPTIONS.items())
-        yield from (Step(f"launches {label(p)}", _launches, (p, device), needy[p]) for p in problems)
-        yield from (Step(f"aiter {label(p)}", _time_aiter, (p, device), slow=True) for p in problems)
+        yield from (Step(f"launches {label(p)}", _launches, (p, device), needy[p], p) for p in problems)
+        yield from (Step(f"aiter {label(p)}", _time_aiter, (p, device), True, p) for p in problems)
 
 
 def _time(problem: Problem, target: Target, device: str) -> Result:
@@ -122,7 +124,7 @@ def _check_entry(board: str, timeout: float) -> Result:
             )
             if ended.returncode:
                 raise WrongResultError(f"{ended.stdout[-4000:]}{ended.stderr[-1000:]}")
-    return {"output": ended.stdout}
+    return {"output": ended.stdout.splitlines()[-1]}  # the verdict alone: its times are of a shared GPU
 
 
 def _check_route(op: str, place: int, target: Target, device: str) -> Result:
