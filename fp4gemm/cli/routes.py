@@ -6,17 +6,17 @@ from typing import Annotated
 import typer
 
 import fp4gemm
-from fp4gemm.cli.common import check_writable, counted, show
+from fp4gemm.cli.common import check_writable, counted, progress_bars, show
 from fp4gemm.cli.diff import diff
 from fp4gemm.cli.explain import explain
 from fp4gemm.files import write_atomically
 from fp4gemm.routing.table.checks import row_notes
 from fp4gemm.routing.table.files import read_rows, table_paths
-from fp4gemm.routing.table.format import MOST_FAULTS, TableError, label
+from fp4gemm.routing.table.format import MOST_FAULTS, TableError
 from fp4gemm.routing.table.row import Row
 from fp4gemm.tools.estimate.simulator import simulator
 from fp4gemm.tools.harness.cases import WrongResultError
-from fp4gemm.tools.harness.cut_down import check_trial, cut_trials, row_choices
+from fp4gemm.tools.harness.cut_down import check_trial, row_choices, simulated_trials
 from fp4gemm.tools.tune.aiter_rows import HEADING, overlay_text, read_tuned_gemms
 
 routes_app = typer.Typer(no_args_is_help=True, help="Explain, check, compare and import route tables.")
@@ -30,6 +30,9 @@ def check(
         Path | None, typer.Argument(help="Default: the shipped table and FP4GEMM_ROUTES.")
     ] = None,
     simulate: Annotated[bool, typer.Option("--simulate", help="Also execute the gfx950 rows.")] = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Execute them cut down, which misses some faults.")
+    ] = False,
 ) -> None:
     """Name the file, line and cause of every fault in a route table, and any config that is cut to fit."""
     failed = False
@@ -45,25 +48,28 @@ def check(
             show(note)
         changed = f"; the config of {counted(len(notes), 'row')} is changed before it runs" if notes else ""
         show(f"{path}: {counted(len(rows), 'row')}, no faults in the table{changed}")
-        failed |= simulate and not _simulate(rows)
+        failed |= (simulate or quick) and not _simulate(rows, quick)
     raise typer.Exit(int(failed))
 
 
-def _simulate(rows: list[Row]) -> bool:
+def _simulate(rows: list[Row], quick: bool) -> bool:
     runnable = [row for row in rows if row.arch == "gfx950" and row.route != "aiter_ck"]
-    failures = 0
-    with simulator(fetch_aiter=any(row.route == "hip_asm" for row in runnable)):
-        for row in runnable:
-            trials = cut_trials(row_choices(row), row.arch)
+    failures = in_part = 0
+    needs_aiter = any(row.route == "hip_asm" for row in runnable)
+    with simulator(fetch_aiter=needs_aiter), progress_bars(summaries=False) as bars:
+        for row in bars.track(runnable, description="rows"):
+            trials = simulated_trials(row_choices(row), row.arch, quick=quick)
             try:
-                for problem, choice in trials:
-                    check_trial(problem, choice)
+                for trial in trials:
+                    check_trial(trial.problem, trial.choice)
             except (WrongResultError, fp4gemm.sim.SimulationError) as error:
-                typer.echo(f"{row.origin}: {row.route} fails on {label(problem)}: {error}", err=True)
+                typer.echo(f"{row.origin}: {row.route} fails on {trial}: {error}", err=True)
                 failures += 1
             else:
-                show(f"{row.origin}: {row.route} is right on {', '.join(label(p) for p, _ in trials)}")
-    show(f"simulated {counted(len(runnable), 'row')}, of which {failures} failed")
+                in_part += any(trial.is_cut_down for trial in trials)
+                show(f"{row.origin}: {row.route} is right on {', '.join(map(str, trials))}")
+    cut = f", and {in_part} ran cut down, which misses some faults" if in_part else ""
+    show(f"simulated {counted(len(runnable), 'row')}, of which {failures} failed{cut}")
     if skipped := len(rows) - len(runnable):
         show(f"not run: {counted(skipped, 'row')} of other architectures, or for aiter_ck")
     return not failures

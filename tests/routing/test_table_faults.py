@@ -170,7 +170,14 @@ def test_an_overlay_wins_over_the_shipped_table(table, monkeypatch):
 @pytest.mark.sim
 def test_simulate_runs_each_row_and_catches_a_wrong_kernel(table, monkeypatch):
     path = table("m: [1, 8], n: 2880, k: 512, route: direct")
-    assert "t.yaml:4: direct is right on 1x320x512, 8x320x512" in invoke(f"routes check {path} --simulate")
+    assert "t.yaml:4: direct is right on 1x2880x512, 8x2880x512" in invoke(f"routes check {path} --simulate")
     linear = fp4gemm.linear
     monkeypatch.setattr(fp4gemm, "linear", lambda x, *rest, **options: linear(x.roll(1, 0), *rest, **options))
-    assert "t.yaml:4: direct fails on 8x320x512" in invoke(f"routes check {path} --simulate", 1)
+    assert "t.yaml:4: direct fails on 8x2880x512" in invoke(f"routes check {path} --simulate", 1)
+
+    def wrong_past_column_512(x, w, **options):
+        return linear(x, w, **options).index_fill(1, torch.arange(512, max(512, w.shape[0])), 0)
+
+    monkeypatch.setattr(fp4gemm, "linear", wrong_past_column_512)
+    assert "direct fails on 1x2880x512" in invoke(f"routes check {path} --simulate", 1)
+    assert "1x320x512 (cut down from 1x2880x512)" in invoke(f"routes check {path} --quick")

@@ -11,10 +11,11 @@ import torch
 import fp4gemm
 from fp4gemm.backends.route import Choice
 from fp4gemm.format.layouts import ceil_div, row_chunks
-from fp4gemm.format.rounding import BLOCK, decode_blocks
-from fp4gemm.format.tensor import MXFP4Tensor, quantize
+from fp4gemm.format.rounding import decode_blocks
+from fp4gemm.format.tensor import MXFP4Tensor
 from fp4gemm.problem import MoeProblem, Problem
 from fp4gemm.reference import apply_activation, seen_activations
+from fp4gemm.tools.harness.random_weights import random_weight
 
 
 class Errors(NamedTuple):
@@ -208,22 +209,12 @@ def _weights(problem: Problem, device: str) -> tuple[tuple[MXFP4Tensor, ...], tu
     n, k = problem.n, problem.k
     if isinstance(problem, MoeProblem):
         shapes = (problem.experts, problem.activation.projections * n, k), (problem.experts, k, n)
-        plain = tuple(_random_weight(shape, shape[-1] ** -0.5, random) for shape in shapes)
+        plain = tuple(random_weight(shape, shape[-1] ** -0.5, random) for shape in shapes)
     else:
-        plain = (_random_weight((n, k), 1.0, random),)
+        plain = (random_weight((n, k), 1.0, random),)
     return plain, tuple(_prepared(weight, problem) for weight in plain)
 
 
 def _prepared(weight: MXFP4Tensor, problem: Problem) -> MXFP4Tensor:
     # Rotated normal values are normal values, so the same bytes will do.
     return replace(weight, rotation=problem.rotation).with_layout(problem.layout)
-
-
-def _random_weight(shape: tuple[int, ...], deviation: float, random: torch.Generator) -> MXFP4Tensor:
-    rows, k = math.prod(shape[:-1]), shape[-1]
-    data = torch.empty(rows, k // 2, dtype=torch.uint8, device=random.device)
-    scales = data.new_empty(rows, k // BLOCK)
-    for chunk in row_chunks(rows, k, 1 << 20 if data.is_cpu else 1 << 25):
-        values = torch.randn(chunk.stop - chunk.start, k, generator=random, device=random.device)
-        data[chunk], scales[chunk] = quantize(values.mul_(deviation)).to_packed()
-    return MXFP4Tensor.from_packed(data.view(*shape[:-1], -1), scales.view(*shape[:-1], -1))
