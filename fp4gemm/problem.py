@@ -31,6 +31,7 @@ class LinearProblem:
     rounding: Rounding = DEFAULT_ROUNDING
     bias: torch.dtype | None = None
     rotation: int | None = None
+    batch_invariant: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class MoeProblem:
     down_bias: torch.dtype | None = None
     expert_map: torch.dtype | None = None
     rotation: int | None = None
+    batch_invariant: bool = False
 
 
 Problem = LinearProblem | MoeProblem

@@ -72,6 +72,9 @@ class Route:
     upgrade: Callable[[Config], Config] = lambda given: given
     # The given options, with every other one chosen by rule.
     complete: Callable[[Config, Any, Target], Config] = lambda given, problem, target: given
+    # For `batch_invariant`: the options that set the order of a row's sums, with values that serve every M.
+    # Two routes would differ in that order, so a back end has one such route for each op. The rest decline.
+    sum_order: Callable[[Any, Target], Config] | None = None
     # Why the kernel cannot take this complete config, or None.
     rejects: Callable[[Config, Any, Target], str | None] = lambda config, problem, target: None
     # Configs, whole or partial, that are worth the tuner's time. Rejected ones are passed over.
@@ -85,8 +88,11 @@ class Route:
 
     def declines(self, problem: Problem, target: Target) -> str | None:
         """Why this route cannot compute the problem on that target, or None."""
+        if problem.batch_invariant and not self.sum_order:
+            return "batch_invariant is set, and its order of sums is not the one kept for every M"
+        supports = {**self.supports, "batch_invariant": (bool,)}
         for option in fields(problem):
-            value, allowed = getattr(problem, option.name), self.supports.get(option.name, (option.default,))
+            value, allowed = getattr(problem, option.name), supports.get(option.name, (option.default,))
             if option.default is not MISSING and not is_among(value, allowed):
                 if tuple(allowed) == (None,):
                     return f"{option.name} is given; it takes none"
@@ -104,9 +110,28 @@ class Route:
             allowed = self.options[option]
             if type(value) is not type(allowed[0]) or value not in allowed:
                 raise ValueError(f"{option} is {value!r}; route {self.name} allows {_list_values(allowed)}")
-        config = self.complete(given, _for_rules(problem), target)
+        if problem.batch_invariant and self.sum_order:
+            config = self._complete_in_order(
+                given, self.sum_order(replace(problem, m=1), target), problem, target
+            )
+        else:
+            config = self.complete(given, _for_rules(problem), target)
         if reason := self.rejects(config, problem, target):
             raise ValueError(f"route {self.name} cannot take this config: {reason}")
+        return config
+
+    def _complete_in_order(self, given: Config, fixed: Config, problem: Problem, target: Target) -> Config:
+        """Where the fixed options leave no room for this M's tile, a smaller M's serves."""
+        for halvings in range(max(problem.m, 1).bit_length()):
+            smaller = _for_rules(replace(problem, m=problem.m >> halvings))
+            config = self.complete({**fixed, **given}, smaller, target)
+            changed = [option for option, value in fixed.items() if config[option] != value]
+            if not changed and not self.rejects(config, problem, target):
+                break
+        for option in changed:
+            raise ValueError(
+                f"{option} is {config[option]!r}; with batch_invariant it must be {fixed[option]!r}"
+            )
         return config
 
 
@@ -134,6 +159,8 @@ class Backend:
         return next((route for route in self.routes if (route.op, route.name) == (op, name)), None)
 
     def ranked_routes(self, problem: Problem, target: Target) -> Sequence[str]:
+        if problem.batch_invariant:
+            return [route.name for route in self.routes if route.op == problem.op and route.sum_order]
         return self.rules[problem.op](_for_rules(problem), target)
 
 

@@ -20,6 +20,7 @@ from fp4gemm.cli.common import (
     timed_layout,
     with_each_m,
 )
+from fp4gemm.precision import PRECISIONS
 from fp4gemm.problem import Problem
 from fp4gemm.target import installed_version
 from fp4gemm.tools.bench import report
@@ -40,6 +41,7 @@ def bench(
     ] = None,
     precision: Annotated[list[Precision] | None, typer.Option(help="Repeatable. Default: a4w4.")] = None,
     rotated: Annotated[bool, typer.Option("--rotated", help="Time rotated weights too.")] = False,
+    invariant: Annotated[bool, typer.Option("--invariant", help="Time batch-invariant calls too.")] = False,
     portable: Portable = False,
     load: Annotated[list[Load] | None, typer.Option(help="Experts' load. Repeatable. Default: even.")] = None,
     tokens: Tokens = None,
@@ -70,11 +72,8 @@ def bench(
             {name: peer.why_missing() for name, peer in peers_here().items()} | {FLOOR: None} if peers else {}
         )
         wanted = precision or [Precision.a4w4]
-        ours = [
-            name
-            for name, how in OURS.items()
-            if how["precision"] in wanted and (rotated or not how["rotation"])
-        ]
+        variants = ["", *[" rotated"] * rotated, *[" invariant"] * invariant]
+        ours = [each + variant for variant in variants for each in PRECISIONS if each in wanted]
         contenders = [*ours, *(name for name, why in found.items() if not why)]
         comparison = Comparison(
             contenders, repeats, processes, stages, jobs or DEFAULT_JOBS, timeout, arch == ARCH, hard_values

@@ -46,12 +46,16 @@ def weight_signature_of(name: str, weight: MXFP4Tensor) -> WeightKey:
     return weight.shape, weight.layout, weight.data.device, weight.rotation
 
 
-def check_options(precision: object, rounding: object, route: object) -> None:
+def check_options(
+    precision: object, rounding: object, route: object, batch_invariant: object = False
+) -> None:
     if not isinstance(precision, str) or precision not in PRECISIONS:
         raise ValueError(f"precision is {precision!r}; it must be one of {', '.join(map(repr, PRECISIONS))}")
     check_rounding(rounding)
     if route is not None and not isinstance(route, str | Choice):
         raise TypeError(f"route is {describe(route)}; it must be a route's name, a Choice or None")
+    if type(batch_invariant) is not bool:
+        raise TypeError(f"batch_invariant is {describe(batch_invariant)}; it must be True or False")
 
 
 def check_activation(activation: object) -> None:

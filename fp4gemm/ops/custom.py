@@ -38,6 +38,7 @@ def dispatched_linear(
     bias: Tensor | None,
     precision: str,
     rounding: Rounding,
+    batch_invariant: bool,
     route: str | Choice | None,
     out: Tensor | None,
 ) -> Tensor:
@@ -46,7 +47,7 @@ def dispatched_linear(
     if bias is not None:
         signature_of("bias", bias)
     _refuse_tangents(x, bias)
-    options = _encode_options(precision, rounding, route, (w,))
+    options = _encode_options(precision, rounding, batch_invariant, route, (w,))
     return _deliver(torch.ops.fp4gemm.linear(x, bias, w.data, w.scales, w.shape, w.layout, options), out)
 
 
@@ -55,6 +56,7 @@ def dispatched_moe(
     precision: str,
     rounding: Rounding,
     activation: Activation,
+    batch_invariant: bool,
     route: str | Choice | None,
     out: Tensor | None,
 ) -> Tensor:
@@ -68,7 +70,7 @@ def dispatched_moe(
         *(gate_up.data, gate_up.scales, down.data, down.scales),
         *(gate_up.shape, gate_up.layout, down.shape, down.layout),
         *(swiglu.alpha, swiglu.limit, swiglu.up_offset),
-        _encode_options(precision, rounding, route, (gate_up, down), activation),
+        _encode_options(precision, rounding, batch_invariant, route, (gate_up, down), activation),
     )
     return _deliver(result, out)
 
@@ -93,23 +95,21 @@ def _deliver(result: Tensor, out: Tensor | None) -> Tensor:
 def _encode_options(
     precision: str,
     rounding: Rounding,
+    batch_invariant: bool,
     route: str | Choice | None,
     weights: Sequence[MXFP4Tensor],
     activation: Activation = PLAIN_SWIGLU,
 ) -> str:
     """A Python literal, built only from what Dynamo can fold into a constant."""
-    check_options(precision, rounding, route)
+    check_options(precision, rounding, route, batch_invariant)
     if isinstance(route, Choice):
         config = "".join([f"{name!r}: {_constant(value)!r}, " for name, value in route.config.items()])
         encoded_route = f"({route.route!r}, {{{config}}}, {route.form!r})"
     else:
         encoded_route = repr(route)
-    options = f"{precision!r}, {rounding.scale!r}, {rounding.ties!r}, {encoded_route}"
-    # These are left out where they can be, so that the first release fails only on programs that need them.
     rotations = [weight.rotation and _constant(weight.rotation) for weight in weights]
-    if any(rotations) or not isinstance(activation, SwiGLU):
-        options += f", {rotations!r}, {type(activation).__name__!r}"
-    return options
+    options = f"{precision!r}, {rounding.scale!r}, {rounding.ties!r}, {encoded_route}"
+    return f"{options}, {rotations!r}, {type(activation).__name__!r}, {batch_invariant!r}"
 
 
 def _constant(value: int | str) -> int | str:
@@ -119,17 +119,22 @@ def _constant(value: int | str) -> int | str:
 
 class _Options(NamedTuple):
     keywords: dict[str, Any]
-    rotations: Sequence[int | None] = (None, None)
-    activation: str = "SwiGLU"
+    rotations: Sequence[int | None]
+    activation: str
 
 
 @functools.lru_cache(1024)
 def _decode_options(options: str) -> _Options:
     precision, scale, ties, route, *later = literal_eval(options)
-    route = Choice(*route) if isinstance(route, tuple) else route
-    return _Options(
-        {"precision": precision, "rounding": Rounding(scale=scale, ties=ties), "route": route}, *later
-    )
+    # Programs that release 0.1 exported lack some of these.
+    rotations, activation, batch_invariant = *later, *((None, None), "SwiGLU", False)[len(later) :]
+    keywords = {
+        "precision": precision,
+        "rounding": Rounding(scale=scale, ties=ties),
+        "batch_invariant": batch_invariant,
+        "route": Choice(*route) if isinstance(route, tuple) else route,
+    }
+    return _Options(keywords, rotations, activation)
 
 
 def _linear(

@@ -1,6 +1,7 @@
 """The eager `linear`. A repeated call costs one cache lookup, one allocation and its launches."""
 
 import functools
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -46,11 +47,13 @@ def plan_linear(
     bias: SignatureKey | None,
     precision: str,
     rounding: Rounding,
+    batch_invariant: bool,
     route: str | Choice | None,
     state: Any,
 ) -> LinearPlan:
     x = Signature(*x_key)
     problem = check_linear(x, WeightSignature(*w_key), bias, precision, rounding)
+    problem = replace(problem, batch_invariant=batch_invariant)
     launch = build_launcher(problem, x.device, route) if problem.m else None
     return LinearPlan((*x.shape[:-1], problem.n), launch)
 
@@ -62,10 +65,11 @@ def eager_linear(
     *,
     precision: str = "a4w4",
     rounding: Rounding = DEFAULT_ROUNDING,
+    batch_invariant: bool = False,
     route: str | Choice | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    check_options(precision, rounding, route)
+    check_options(precision, rounding, route, batch_invariant)
     _, _, device = x_key = signature_of("x", x)
     shape, launch = plan_linear(
         x_key,
@@ -73,6 +77,7 @@ def eager_linear(
         None if bias is None else signature_of("bias", bias),
         precision,
         rounding,
+        batch_invariant,
         route,
         routing_state(device),
     )

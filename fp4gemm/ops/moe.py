@@ -1,6 +1,7 @@
 """The eager `moe`. Long inputs are worked in chunks of tokens, which bounds every route's scratch."""
 
 import functools
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -121,10 +122,11 @@ def plan_moe(
     precision: str,
     rounding: Rounding,
     activation: Activation,
+    batch_invariant: bool,
     route: str | Choice | None,
     state: Any,
 ) -> MoeLauncher:
-    problem = check_moe(signatures, precision, rounding, activation)
+    problem = replace(check_moe(signatures, precision, rounding, activation), batch_invariant=batch_invariant)
     device, step = MoeSignatures.of(signatures).x.device, chunk_tokens(problem.top_k)
     return build_in_chunks(problem, step, lambda chunk: build_launcher(chunk, device, route))
 
@@ -142,14 +144,17 @@ def eager_moe(
     gate_up_bias: torch.Tensor | None = None,
     down_bias: torch.Tensor | None = None,
     expert_map: torch.Tensor | None = None,
+    batch_invariant: bool = False,
     route: str | Choice | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    check_options(precision, rounding, route)
+    check_options(precision, rounding, route, batch_invariant)
     check_activation(activation)
     operands = MoeOperands(x, gate_up, down, topk_weights, topk_ids, gate_up_bias, down_bias, expert_map)
     signatures = moe_signatures(operands)
-    launch = plan_moe(signatures, precision, rounding, activation, route, routing_state(x.device))
+    launch = plan_moe(
+        signatures, precision, rounding, activation, batch_invariant, route, routing_state(x.device)
+    )
     if out is None:
         return _run_moe(launch, operands, x.new_empty(x.shape))
     inputs: dict[str, Any] = {**operands._asdict(), "gate_up": gate_up.data, "down": down.data}

@@ -24,6 +24,7 @@ def linear(
     *,
     precision: str = "a4w4",
     rounding: Rounding = DEFAULT_ROUNDING,
+    batch_invariant: bool = False,
     route: str | Choice | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
@@ -38,12 +39,22 @@ def linear(
         bias: [N], in x's dtype or float32.
         precision: "a4w4" rounds `x` to MXFP4 first, and "a8w4" to MXFP8; "a16w4" multiplies it as it is.
         rounding: how "a4w4" rounds `x`.
+        batch_invariant: whether a row's bits must depend on that row alone, which costs some speed.
         route: a route's name or a `Choice`, in place of the router's pick.
         out: where to write the result, in place of a new tensor.
     """
     if _needs_dispatcher(x, bias, out):
-        return dispatched_linear(x, w, bias, precision, rounding, route, out)
-    return eager_linear(x, w, bias, precision=precision, rounding=rounding, route=route, out=out)
+        return dispatched_linear(x, w, bias, precision, rounding, batch_invariant, route, out)
+    return eager_linear(
+        x,
+        w,
+        bias,
+        precision=precision,
+        rounding=rounding,
+        batch_invariant=batch_invariant,
+        route=route,
+        out=out,
+    )
 
 
 def moe(
@@ -59,6 +70,7 @@ def moe(
     gate_up_bias: torch.Tensor | None = None,
     down_bias: torch.Tensor | None = None,
     expert_map: torch.Tensor | None = None,
+    batch_invariant: bool = False,
     route: str | Choice | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
@@ -80,12 +92,13 @@ def moe(
         gate_up_bias: one value for each row of `gate_up`, in x's dtype or float32.
         down_bias: [E, H], in x's dtype or float32.
         expert_map: for each id, its index in these banks, or -1 if that expert lives on another rank.
+        batch_invariant: whether a row's bits must depend on that row alone, which costs some speed.
         route: a route's name or a `Choice`, in place of the router's pick.
         out: where to write the result, in place of a new tensor.
     """
     if _needs_dispatcher(x, topk_weights, gate_up_bias, down_bias, out):
         operands = MoeOperands(x, gate_up, down, topk_weights, topk_ids, gate_up_bias, down_bias, expert_map)
-        return dispatched_moe(operands, precision, rounding, activation, route, out)
+        return dispatched_moe(operands, precision, rounding, activation, batch_invariant, route, out)
     return eager_moe(
         x,
         gate_up,
@@ -98,6 +111,7 @@ def moe(
         gate_up_bias=gate_up_bias,
         down_bias=down_bias,
         expert_map=expert_map,
+        batch_invariant=batch_invariant,
         route=route,
         out=out,
     )

@@ -1,4 +1,4 @@
-"""A call's options as cells of a CSV line: all that routing depends on besides the sizes."""
+"""A call's options as cells of a CSV line: all that the choice of a row depends on besides the sizes."""
 
 from collections.abc import Mapping
 from dataclasses import MISSING, fields, is_dataclass
@@ -19,7 +19,7 @@ OPTION_NAMES = tuple(
         each.name: 0
         for kind in (LinearProblem, MoeProblem)
         for each in fields(kind)
-        if each.default is not MISSING
+        if each.default is not MISSING and each.name != "batch_invariant"
     }
 )
 _FLOATS, _IDS = (*ACTIVATION_DTYPES, torch.float32), (torch.int32, torch.int64)

@@ -24,7 +24,9 @@ def note_decision(problem: Problem, target: Target, decision: Decision, forced: 
         call = f"{problem.op} {label(problem)} {problem.precision} on {target.arch}"
         note = f"; {decision.config_note}" if decision.config_note else ""
         print(f"fp4gemm: {call}: {choice}, {decision.route.form}, by {why}{note}", file=sys.stderr)
-    if not forced and decision.row is None and (path := os.environ.get("FP4GEMM_MISSES")):
+    # A row that was tuned for a batch-invariant call would slow the others that it matches.
+    is_miss = not (forced or decision.row or problem.batch_invariant)
+    if is_miss and (path := os.environ.get("FP4GEMM_MISSES")):
         try:
             _append_miss(path, _miss_line(problem, target))
         except OSError as error:  # A full disk must not stop a server.

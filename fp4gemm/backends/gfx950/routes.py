@@ -1,10 +1,13 @@
 """The MI355X's routes, and its rule for shapes with no row. None of this has been timed on an MI355X."""
 
+from dataclasses import replace
+
 from fp4gemm.backends.gfx950.aiter.asm_gemm import HIP_ASM
 from fp4gemm.backends.gfx950.aiter.ck_moe import AITER_CK
 from fp4gemm.backends.gfx950.builders import build_direct, build_split_k, build_two_pass, build_two_stage
 from fp4gemm.backends.gfx950.linear_heuristics import tile_count, triton_linear_route
 from fp4gemm.backends.gfx950.moe_heuristics import triton_moe_route
+from fp4gemm.backends.gfx950.sum_order import loop_sum_order, moe_sum_order
 from fp4gemm.backends.gfx950.tiles import GFX950_COMPUTE_UNITS, rows_bucket
 from fp4gemm.backends.route import Backend
 from fp4gemm.format.layouts import AITER, round_up
@@ -16,9 +19,9 @@ DIRECT = triton_linear_route("direct", build_direct)
 # The same kernel over slices of K, then a sum in a fixed order.
 SPLIT_K = triton_linear_route("split_k", build_split_k, splits=range(1, 65))
 # A Triton quantiser, then our GEMM on its codes. HIP_ASM is the HIP quantiser, then aiter's ASM GEMM.
-TWO_PASS = triton_linear_route("two_pass", build_two_pass)
+TWO_PASS = replace(triton_linear_route("two_pass", build_two_pass), sum_order=loop_sum_order)
 # Sort and quantise, gate/up, down, sum. AITER_CK is the same with aiter's kernels.
-TWO_STAGE = triton_moe_route("two_stage", build_two_stage)
+TWO_STAGE = replace(triton_moe_route("two_stage", build_two_stage), sum_order=moe_sum_order)
 
 
 def linear_rule(problem: LinearProblem, target: Target) -> tuple[str, ...]:

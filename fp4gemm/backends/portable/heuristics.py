@@ -45,7 +45,10 @@ def linear_rule(problem: LinearProblem, target: Target) -> tuple[str, ...]:
 
 def complete_linear(route: str, given: Config, problem: LinearProblem, target: Target) -> Config:
     few = _has_few_tokens(problem, target)
-    wanted = _few_tokens_tile(problem, target) if few else _best_tiling(problem, target)[1]
+    if problem.batch_invariant:
+        wanted = _invariant_tile(problem, target)
+    else:
+        wanted = _few_tokens_tile(problem, target) if few else _best_tiling(problem, target)[1]
     if given.keys() & {"block_m", "block_n", "block_k", "num_warps"}:
         wanted["warps_k"] = 1  # The teams suit only the rule's own tile.
     wanted |= given
@@ -55,6 +58,29 @@ def complete_linear(route: str, given: Config, problem: LinearProblem, target: T
         tile = fitted_tile(wanted, problem, target) | {"warps_k": 1}
     splits = given.get("splits", max(wanted["splits"], 2 if route == "split_k" else 1))
     return tile if route == "direct" else tile | {"splits": splits}
+
+
+def linear_sum_order(problem: LinearProblem, target: Target) -> Config:
+    return {**_tile_sum_order(64, target), "warps_k": 1, "splits": 1}
+
+
+def moe_sum_order(problem: MoeProblem, target: Target) -> Config:
+    up = _tile_sum_order(128, target)
+    return {
+        **up,
+        **{option: up[name] for option in DOWN_OPTIONS if (name := option.removeprefix("down_")) in up},
+    }
+
+
+def _tile_sum_order(block_n: int, target: Target) -> Config:
+    """Triton picks the MMA by these. On other GPUs than sm_80 to sm_90 it looks at the tile's tokens too."""
+    sides = {"block_n": block_n} if 80 <= capability(target) <= 90 else {"block_m": 32, "block_n": 64}
+    return {**sides, "block_k": 128, "num_warps": 4}
+
+
+def _invariant_tile(problem: LinearProblem, target: Target) -> dict[str, Any]:
+    tiles = (tile_of(block_m, 64, 128, num_stages=4) | {"splits": 1} for block_m in (16, 32, 64, 128, 256))
+    return min(tiles, key=functools.partial(_tiling_cost, problem, target))
 
 
 def _has_few_tokens(problem: LinearProblem, target: Target) -> bool:

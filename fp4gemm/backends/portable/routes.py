@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from fp4gemm.activation import GeGLU, ReLU2, SwiGLU
@@ -15,7 +16,13 @@ from fp4gemm.backends.portable.builders import (
     moe_backward,
 )
 from fp4gemm.backends.portable.chips import USUAL_COMPUTE_UNITS
-from fp4gemm.backends.portable.heuristics import complete_linear, complete_moe, linear_rule
+from fp4gemm.backends.portable.heuristics import (
+    complete_linear,
+    complete_moe,
+    linear_rule,
+    linear_sum_order,
+    moe_sum_order,
+)
 from fp4gemm.backends.portable.search import linear_candidates, moe_candidates, tile_variations
 from fp4gemm.backends.portable.tiles import DOWN_OPTIONS, LINEAR_OPTIONS, TILE_OPTIONS
 from fp4gemm.backends.route import Backend, Gradients, Route
@@ -68,7 +75,7 @@ DIRECT = _gemm_route("direct", build_fused, {})
 # The same kernel over slices of K, then a sum in a fixed order.
 SPLIT_K = _gemm_route("split_k", build_fused, _SPLITS)
 # A launch that rounds x once, then that kernel.
-TWO_PASS = _gemm_route("two_pass", build_two_pass, _SPLITS)
+TWO_PASS = replace(_gemm_route("two_pass", build_two_pass, _SPLITS), sum_order=linear_sum_order)
 # Slabs of the weight are decoded to bf16 for the vendor's GEMM.
 BLAS = Route(
     op="linear",
@@ -90,6 +97,7 @@ TWO_STAGE = Route(
     limits=_side_limits,
     options={**gfx950_options.MOE_OPTIONS, **TILE_OPTIONS, **DOWN_OPTIONS},
     complete=complete_moe,
+    sum_order=moe_sum_order,
     candidates=moe_candidates,
     variations=tile_variations,
 )

@@ -104,6 +104,14 @@ def complete_two_pass(given: Config, problem: LinearProblem, target: Target) -> 
     return _pick(_bucketed(problem), target, DensePipeline, tuple(given.items()))[1]
 
 
+def two_pass_sum_order(problem: LinearProblem, target: Target) -> Config:
+    """K is whole. In FP8 a batch of steps has a sum of its own, and in 16 bits there is only one."""
+    whole = {"splits": 1, "groups_k": 1, "fp8": True}
+    return whole | (
+        {"steps": min(ceil_div(problem.k, STEP), 2), "batch": 1} if precision_of(problem).quantizes else {}
+    )
+
+
 @functools.lru_cache(4096)
 def _pick(problem: LinearProblem, target: Target, role: Role, given: Options) -> tuple[float, Config]:
     """A config with these given options whose estimated time is least, or nearly so, and that time."""

@@ -52,6 +52,13 @@ def complete_two_stage(given: Config, problem: MoeProblem, target: Target) -> Co
     return shared if pays else config
 
 
+def two_stage_sum_order(problem: MoeProblem, target: Target) -> Config:
+    """Rows are added in the order of a token's slots, whichever tiles held them."""
+    order = {"down": "rows", "fp32_partials": False, "up_groups_k": 1, "fp8": True}
+    steps = {"up_steps": min(ceil_div(problem.k, STEP), 2), "down_steps": min(ceil_div(problem.n, STEP), 2)}
+    return order | (steps if precision_of(problem).quantizes else {})
+
+
 def _down_kernel(given: Config, problem: MoeProblem, target: Target) -> str:
     """Sums serve while experts have few tokens each, and the sums stay in L2."""
     if "down_turns" in given or any(given.get(name, off) != off for name, off in SUMS_OPTIONS.items()):

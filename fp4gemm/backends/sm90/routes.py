@@ -31,8 +31,15 @@ from fp4gemm.backends.sm90.linear_heuristics import (
     complete_split_k,
     complete_two_pass,
     linear_rule,
+    two_pass_sum_order,
 )
-from fp4gemm.backends.sm90.moe_heuristics import MOST_SLABS, SHORT_CHUNKS, complete_two_stage, moe_rule
+from fp4gemm.backends.sm90.moe_heuristics import (
+    MOST_SLABS,
+    SHORT_CHUNKS,
+    complete_two_stage,
+    moe_rule,
+    two_stage_sum_order,
+)
 from fp4gemm.backends.sm90.per_slot_heuristics import complete_per_slot
 from fp4gemm.backends.sm90.search import (
     direct_candidates,
@@ -235,6 +242,7 @@ TWO_PASS = Route(
     limits=_token_limits,
     options=_TWO_PASS_OPTIONS,
     complete=complete_two_pass,
+    sum_order=two_pass_sum_order,
     rejects=_rejects_two_pass,
     candidates=two_pass_tilings,
     variations=two_pass_variations,
@@ -249,6 +257,7 @@ TWO_STAGE = Route(
     options=_TWO_STAGE_OPTIONS,
     upgrade=_upgrade_two_stage,
     complete=complete_two_stage,
+    sum_order=two_stage_sum_order,
     rejects=_rejects_two_stage,
     candidates=two_stage_candidates,
     variations=two_stage_variations,

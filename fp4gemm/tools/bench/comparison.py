@@ -26,10 +26,15 @@ from fp4gemm.tools.harness.timing import REPEATS, time_cold, time_launches
 from fp4gemm.tools.harness.workers import DEFAULT_JOBS, CallFailedError, Worker, WorkerPool
 
 FLOOR = "floor"
-# Our contenders by name: each precision, on plain weights and on rotated ones.
+# Our contenders by name: each precision as it is, on rotated weights, and batch-invariant.
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "": {},
+    " rotated": {"rotation": ROTATIONS[-1]},
+    " invariant": {"batch_invariant": True},
+}
 OURS: dict[str, dict[str, Any]] = {
-    precision + " rotated" * bool(rotation): {"precision": precision, "rotation": rotation}
-    for rotation in ROTATIONS
+    precision + variant: {"precision": precision, **how}
+    for variant, how in _VARIANTS.items()
     for precision in PRECISIONS
 }
 # What a worker that builds a peer's expert bank may need.

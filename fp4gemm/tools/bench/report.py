@@ -52,7 +52,7 @@ def contenders_in(results: dict[str, Any], records: Sequence[Record]) -> list[st
 def rival(name: str) -> str:
     """What one of ours is measured against."""
     precision = OURS[name]["precision"]
-    return precision if OURS[name]["rotation"] else LIKE_FOR_LIKE.get(precision, _BEST_PEER)
+    return precision if name != precision else LIKE_FOR_LIKE.get(precision, _BEST_PEER)
 
 
 def rival_us(record: Record, name: str) -> float | None:

@@ -61,6 +61,7 @@ class Case:
     ) -> torch.Tensor:
         op = getattr(fp4gemm, self.problem.op)
         options = {"precision": precision, "rounding": self.problem.rounding, **self.options}
+        options["batch_invariant"] = self.problem.batch_invariant
         return op(x, *self.weights, *self.routing, route=route, out=out, **options)
 
     def expected(self, precision: str) -> torch.Tensor:
