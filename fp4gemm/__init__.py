@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 import fp4gemm.format.pickling  # noqa: F401  (lets torch.load open an MXFP4Tensor)
-from fp4gemm.activation import GeGLU, ReLU2, SwiGLU
+from fp4gemm.activation import GeGLU, ReLU2, SiTU, SwiGLU
 from fp4gemm.backends.route import Choice
 from fp4gemm.format.rounding import Rounding
 from fp4gemm.format.tensor import MXFP4Tensor, quantize
@@ -24,6 +24,7 @@ __all__ = [
     "MoeProblem",
     "ReLU2",
     "Rounding",
+    "SiTU",
     "SwiGLU",
     "estimate",
     "linear",

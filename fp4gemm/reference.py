@@ -2,7 +2,7 @@
 
 import torch
 
-from fp4gemm.activation import GELU_CUBIC, GELU_LINEAR, Activation, GeGLU, ReLU2
+from fp4gemm.activation import Activation
 from fp4gemm.format.layouts import row_chunks
 from fp4gemm.format.rotation import rotate_blocks
 from fp4gemm.format.rounding import decode_blocks
@@ -37,15 +37,7 @@ def multiply_into(
 
 
 def apply_activation(gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
-    if isinstance(activation, ReLU2):
-        return gate_up.relu().square()
-    gate, up = gate_up.chunk(2, -1)
-    if isinstance(activation, GeGLU):
-        return gate * (1 / (1 + torch.exp(-gate * (GELU_LINEAR + GELU_CUBIC * gate * gate)))) * up
-    if activation.limit is not None:
-        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
-    # Spelled as aiter's kernels spell it: another spelling can flip a rounding of the intermediate.
-    return gate * (1 / (1 + torch.exp(-activation.alpha * gate))) * (up + activation.up_offset)
+    return activation.values(*gate_up.chunk(activation.projections, -1))
 
 
 def local_expert_ids(topk_ids: torch.Tensor, expert_map: torch.Tensor | None) -> torch.Tensor:

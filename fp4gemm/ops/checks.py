@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from fp4gemm.activation import Activation
+from fp4gemm.activation import ACTIVATIONS, Activation
 from fp4gemm.backends.route import Choice
 from fp4gemm.format.tensor import MXFP4Tensor, check_rounding, describe
 from fp4gemm.precision import PRECISIONS
@@ -60,7 +60,8 @@ def check_options(
 
 def check_activation(activation: object) -> None:
     if not isinstance(activation, Activation):
-        raise TypeError(f"activation is {describe(activation)}; it must be an fp4gemm.SwiGLU, GeGLU or ReLU2")
+        kinds = ", ".join(kind.__name__ for kind in ACTIVATIONS)
+        raise TypeError(f"activation is {describe(activation)}; it must be one of fp4gemm's {kinds}")
 
 
 def check_x(x: Signature, name: str, weight: WeightSignature) -> int:

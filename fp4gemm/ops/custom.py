@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fp4gemm.activation import PLAIN_SWIGLU, Activation, GeGLU, ReLU2, SwiGLU
+from fp4gemm.activation import ACTIVATIONS, PLAIN_SWIGLU, Activation, SwiGLU
 from fp4gemm.backends.route import Choice
 from fp4gemm.format.rounding import Rounding
 from fp4gemm.format.tensor import MXFP4Tensor
@@ -109,7 +109,23 @@ def _encode_options(
         encoded_route = repr(route)
     rotations = [weight.rotation and _constant(weight.rotation) for weight in weights]
     options = f"{precision!r}, {rounding.scale!r}, {rounding.ties!r}, {encoded_route}"
-    return f"{options}, {rotations!r}, {type(activation).__name__!r}, {batch_invariant!r}"
+    return f"{options}, {rotations!r}, {_encode_activation(activation)!r}, {batch_invariant!r}"
+
+
+def _encode_activation(activation: Activation) -> str:
+    """Its name, then its parameters, but for SwiGLU's: the schema has those. `hex` pins a symbolic float."""
+    parameters = {} if isinstance(activation, SwiGLU) else vars(activation)
+    words = [f"{name}={value.hex()}" for name, value in parameters.items() if value is not None]
+    return " ".join([type(activation).__name__, *words])
+
+
+@functools.lru_cache(1024)
+def _decode_activation(text: str, alpha: float, limit: float | None, up_offset: float) -> Activation:
+    name, *words = text.split()
+    if name == "SwiGLU":
+        return SwiGLU(alpha=alpha, limit=limit, up_offset=up_offset)
+    kind = {kind.__name__: kind for kind in ACTIVATIONS}[name]
+    return kind(**{key: float.fromhex(value) for key, value in (word.split("=") for word in words)})
 
 
 def _constant(value: int | str) -> int | str:
@@ -201,9 +217,7 @@ def _decode_moe(arguments: tuple[Any, ...]) -> tuple[MoeOperands, Activation, di
     )
     down = MXFP4Tensor(down_data, down_scales, torch.Size(down_shape), down_layout, rotation=rotations[1])
     operands = MoeOperands(x, gate_up, down, topk_weights, topk_ids, gate_up_bias, down_bias, expert_map)
-    swiglu = SwiGLU(alpha=alpha, limit=limit, up_offset=up_offset)
-    activations: dict[str, Activation] = {"SwiGLU": swiglu, "GeGLU": GeGLU(), "ReLU2": ReLU2()}
-    return operands, activations[kind], keywords
+    return operands, _decode_activation(kind, alpha, limit, up_offset), keywords
 
 
 def _moe(*arguments: Any) -> Tensor:

@@ -88,7 +88,7 @@ def moe(
         precision: "a4w4" rounds `x` and the intermediate to MXFP4, and "a8w4" to MXFP8; "a16w4" keeps
             both in x's dtype.
         rounding: how "a4w4" rounds them.
-        activation: a `SwiGLU`, `GeGLU` or `ReLU2`.
+        activation: a `SwiGLU`, `GeGLU`, `SiTU` or `ReLU2`.
         gate_up_bias: one value for each row of `gate_up`, in x's dtype or float32.
         down_bias: [E, H], in x's dtype or float32.
         expert_map: for each id, its index in these banks, or -1 if that expert lives on another rank.

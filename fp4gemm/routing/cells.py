@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import MISSING, fields, is_dataclass
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
-from fp4gemm.activation import Activation
+from fp4gemm.activation import ACTIVATIONS
 from fp4gemm.format.layouts import LAYOUTS
 from fp4gemm.format.rotation import ROTATIONS
 from fp4gemm.format.rounding import Rounding
@@ -31,7 +31,7 @@ _VALUES: dict[str, Any] = {
     **dict.fromkeys(("bias", "gate_up_bias", "down_bias", "topk_weights"), _FLOATS),
     **dict.fromkeys(("topk_ids", "expert_map"), _IDS),
 }
-_RECORDS = {"rounding": (Rounding,), "activation": get_args(Activation)}
+_RECORDS = {"rounding": (Rounding,), "activation": ACTIVATIONS}
 
 
 def option_cells(problem: Problem) -> dict[str, str]:

@@ -142,6 +142,9 @@ def exact_activation(projected, activation):
     gate, up = projected.chunk(2, -1)
     if activation == fp4gemm.GeGLU():
         return torch.nn.functional.gelu(gate, approximate="tanh") * up
+    if isinstance(activation, fp4gemm.SiTU):
+        a, b = activation.gate_limit, activation.up_limit
+        return a * (gate / a).tanh() * gate.sigmoid() * (up if b is None else b * (up / b).tanh())
     if activation.limit is not None:
         gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
     return gate * torch.sigmoid(activation.alpha * gate) * (up + activation.up_offset)

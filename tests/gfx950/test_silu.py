@@ -7,7 +7,7 @@ import triton.language as tl
 
 import fp4gemm
 from fp4gemm import Choice, MoeProblem
-from fp4gemm.backends.common.moe_activation import ActivationSpec, apply_gate
+from fp4gemm.backends.common.moe_activation import ActivationSpec, activate
 from tests.gfx950.calls import launch_on_blanks, only_compiling
 
 pytestmark = [pytest.mark.sim, pytest.mark.newest_triton]
@@ -22,7 +22,7 @@ extern "C" __global__ void silu(const float* gate, const float* up, float* out) 
 @triton.jit
 def apply_swiglu(gate, up, out, activation: tl.constexpr):
     at = tl.program_id(0) * 256 + tl.arange(0, 256)
-    tl.store(out + at, apply_gate(tl.load(gate + at), tl.load(up + at), activation))
+    tl.store(out + at, activate(tl.load(gate + at), tl.load(up + at), activation)[0])
 
 
 def test_silu_has_the_bits_that_clang_gives():

@@ -7,12 +7,13 @@ import pytest
 import torch
 
 import fp4gemm
-from fp4gemm import GeGLU, ReLU2
+from fp4gemm import GeGLU, ReLU2, SiTU
 from fp4gemm.backends.portable.kernels import blas, moe_backward
 from fp4gemm.format.rotation import rotate_blocks
 from tests.contract.cases import SWIGLU, exact_activation, normal, random_layer, random_weight, seen_values
 from tests.contract.probes import Allocations, same_bits
 from tests.contract.test_moe import GPT_OSS
+from tests.contract.test_moe_activations import SITU
 
 
 def assert_near(found, exact):
@@ -68,6 +69,10 @@ def test_moe_in_chunks(device, running, monkeypatch):
     check_moe_gradients(device, running, 27, "hopper", torch.bfloat16, "a4w4", GPT_OSS, 32)
 
 
+def test_moe_with_situ(device, running):
+    check_moe_gradients(device, running, 7, "plain", torch.bfloat16, "a16w4", SITU, None)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [5, 300])
 @pytest.mark.parametrize(
@@ -77,6 +82,7 @@ def test_moe_in_chunks(device, running, monkeypatch):
         ("aiter", torch.float16, "a16w4", GeGLU(), 32),
         ("hopper", torch.bfloat16, "a8w4", ReLU2(), None),
         ("aiter", torch.float16, "a4w4", GPT_OSS, None),
+        ("hopper", torch.bfloat16, "a8w4", SiTU(gate_limit=2), None),
     ],
 )
 def test_moe_on_a_gpu(tokens, case):

@@ -10,7 +10,7 @@ import torch
 import triton
 
 import fp4gemm
-from fp4gemm import Choice, LinearProblem, MoeProblem, SwiGLU
+from fp4gemm import Choice, LinearProblem, MoeProblem, SiTU, SwiGLU
 from fp4gemm.backends.sm90.builders import compile_route
 from fp4gemm.backends.sm90.compiler import compile_cubin
 from fp4gemm.backends.sm90.geometry.chip import REGISTERS_PER_LANE
@@ -23,6 +23,8 @@ OPERANDS = {
     "BF16": {"precision": "a16w4"},
     "F32 ": {"precision": "a16w4", "dtype": torch.float16},  # the disassembly names no type for fp16
 }
+
+KIMI_K3 = SiTU(gate_limit=4, up_limit=25)
 
 
 def dense(m, n, k, **options):
@@ -67,6 +69,7 @@ def test_wgmmas_have_their_type_and_overlap(route, operand, tmp_path):
         (dense(2049, 5120, 2880, precision="a16w4"), Choice("one_pass", {"narrow": True})),
         (dense(513, 5120, 2880, precision="a16w4", dtype=torch.float16), "two_pass"),
         (MoeProblem(8192, 256, 7168, 257, 9, "a16w4", layout="hopper"), None),
+        (MoeProblem(8192, 3072, 3584, 28, 8, "a8w4", layout="hopper", activation=KIMI_K3), None),
     ],
 )
 def test_the_rare_paths_cost_the_largest_tiles_nothing(problem, route, tmp_path):

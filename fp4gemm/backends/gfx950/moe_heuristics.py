@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fp4gemm.activation import GeGLU, ReLU2, SwiGLU
+from fp4gemm.activation import ACTIVATIONS
 from fp4gemm.backends.common.gfx950_options import MOE_OPTIONS, STAGE_OPTIONS
 from fp4gemm.backends.gfx950.kernels.specs import FUSED_SORT_TOKENS, busy_block_k
 from fp4gemm.backends.gfx950.tiles import (
@@ -132,7 +132,7 @@ def triton_moe_route(name: str, build: Callable[..., MoeLauncher]) -> Route:
         op="moe",
         name=name,
         build=build,
-        supports=TRITON_SUPPORTS | ANY_MOE_OPERANDS | {"activation": (SwiGLU, GeGLU, ReLU2)},
+        supports=TRITON_SUPPORTS | ANY_MOE_OPERANDS | {"activation": ACTIVATIONS},
         options=MOE_OPTIONS,
         limits=_two_stage_limits,
         complete=_complete_two_stage,

@@ -2,7 +2,7 @@
 
 import torch
 
-from fp4gemm.activation import Activation, GeGLU, ReLU2
+from fp4gemm.activation import Activation
 from fp4gemm.format.layouts import row_chunks
 from fp4gemm.format.rotation import rotate_blocks
 from fp4gemm.format.rounding import decode_blocks
@@ -25,18 +25,8 @@ def input_gradient(grad: torch.Tensor, w: MXFP4Tensor, matrix: int) -> torch.Ten
 
 
 def activation_gradient(grad: torch.Tensor, gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
-    if isinstance(activation, ReLU2):
-        return 2 * grad * gate_up.relu()
-    if isinstance(activation, GeGLU):
-        gate, up = gate_up.chunk(2, -1)
-        by_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate="tanh")
-        return torch.cat([by_gate, grad * torch.nn.functional.gelu(gate, approximate="tanh")], -1)
-    limit = torch.inf if activation.limit is None else activation.limit
-    raw_gate, raw_up = gate_up.chunk(2, -1)
-    gate, up = raw_gate.clamp(max=limit), raw_up.clamp(-limit, limit)
-    sigmoid = torch.sigmoid(activation.alpha * gate)
-    by_gate = (up + activation.up_offset) * sigmoid * (1 + activation.alpha * gate * (1 - sigmoid))
-    return torch.cat([grad * by_gate * (gate == raw_gate), grad * gate * sigmoid * (up == raw_up)], -1)
+    derivatives = activation.derivatives(*gate_up.chunk(activation.projections, -1))
+    return torch.cat([grad * each for each in derivatives], -1)
 
 
 def moe_gradients(

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from fp4gemm.activation import GeGLU, ReLU2, SwiGLU
+from fp4gemm.activation import ACTIVATIONS
 from fp4gemm.backends.plain_torch.gradients import linear_gradient, moe_gradients
 from fp4gemm.backends.route import Backend, Gradients, Route
 from fp4gemm.format.rotation import ROTATIONS
@@ -60,7 +60,7 @@ PLAIN_TORCH = Backend(
         )
         for op, build, operands in (
             ("linear", _build_linear, ANY_BIAS),
-            ("moe", _build_moe, {**ANY_MOE_OPERANDS, "activation": (SwiGLU, GeGLU, ReLU2)}),
+            ("moe", _build_moe, {**ANY_MOE_OPERANDS, "activation": ACTIVATIONS}),
         )
     ),
     rules=dict.fromkeys(("linear", "moe"), lambda problem, target: ("torch",)),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fp4gemm.activation import GeGLU, ReLU2, SwiGLU
+from fp4gemm.activation import ACTIVATIONS
 from fp4gemm.backends.common import gfx950_options
 from fp4gemm.backends.portable.builders import (
     build_blas,
@@ -93,7 +93,7 @@ TWO_STAGE = Route(
     name="two_stage",
     form="portable",
     build=build_two_stage,
-    supports=_SUPPORTS | ANY_MOE_OPERANDS | {"activation": (SwiGLU, GeGLU, ReLU2)},
+    supports=_SUPPORTS | ANY_MOE_OPERANDS | {"activation": ACTIVATIONS},
     limits=_side_limits,
     options={**gfx950_options.MOE_OPTIONS, **TILE_OPTIONS, **DOWN_OPTIONS},
     complete=complete_moe,

@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from fp4gemm.activation import GeGLU, ReLU2, SwiGLU
+from fp4gemm.activation import ACTIVATIONS
 from fp4gemm.backends.route import Backend, Config, Route
 from fp4gemm.backends.sm90.builders import (
     build_direct,
@@ -252,7 +252,7 @@ TWO_STAGE = Route(
     op="moe",
     name="two_stage",
     build=build_two_stage,
-    supports=_SUPPORTS | ANY_MOE_OPERANDS | {"activation": (SwiGLU, GeGLU, ReLU2)},
+    supports=_SUPPORTS | ANY_MOE_OPERANDS | {"activation": ACTIVATIONS},
     limits=_token_limits,
     options=_TWO_STAGE_OPTIONS,
     upgrade=_upgrade_two_stage,

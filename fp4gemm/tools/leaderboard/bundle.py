@@ -25,6 +25,7 @@ from fp4gemm.tools.leaderboard.rules import check_rules
 _MAIN = "fp4gemm.tools.leaderboard.standalone"
 # Each has a module of the same name in stand_ins/, whose definitions take the place of its own.
 _REPLACED_MODULES = (
+    "fp4gemm.activation",
     "fp4gemm.backends.gfx950.kernels.hip_runtime",
     "fp4gemm.backends.gfx950.kernels.hip_source",
     "fp4gemm.format.rounding",
@@ -43,7 +44,7 @@ _FACTS = {
     ".rotates": False,
     ".shuffled_weights": True,
 }
-_FACTS_OF_OP = {"linear": {".pair_distance": 0}, "moe": {}}
+_FACTS_OF_OP = {"linear": {".pair_distance": 0}, "moe": {".formula": "SwiGLU"}}
 _HIP_MACROS = {"__AMDGCN__": True, "__gfx950__": True, "ROTATES": False}
 # For each op: the sizes that key a row, and a route that takes any shape without aiter.
 _ROW_KEYS = {"linear": "(M, N, K)", "moe": "(tokens, intermediate size, hidden size, experts, top-k)"}

@@ -8,7 +8,7 @@ programs take neighbouring weights, so a busy expert's work spreads over every d
 import triton
 import triton.language as tl
 
-from fp4gemm.backends.common.moe_activation import apply_gate, squared_relu
+from fp4gemm.backends.common.moe_activation import activate
 from fp4gemm.backends.common.moe_sort import find_tile
 from fp4gemm.backends.gfx950.kernels.convert import quantize_tile
 from fp4gemm.backends.gfx950.kernels.dialects import indices
@@ -87,10 +87,10 @@ def _store_intermediate(
     if loop.pair_distance:
         gate, up = total.reshape(total.shape[0], 2, width).permute(0, 2, 1).split()
         gate, up = add_bias(gate, bias, w_row, w_count), add_bias(up, bias, w_row + inter, w_count)
-        values = apply_gate(gate, up, activation).to(dtype)
     else:
-        values = squared_relu(add_bias(total, bias, w_row, w_count)).to(dtype)
-    values = in_runs(values, 8, width)
+        up = add_bias(total, bias, w_row, w_count)
+        gate = up
+    values = in_runs(activate(gate, up, activation)[0].to(dtype), 8, width)
     parts: tl.tuple = (
         quantize_tile(values, quantizer) if quantizer.bits < 16 or quantizer.rotates else (values,)
     )

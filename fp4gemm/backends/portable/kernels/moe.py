@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fp4gemm.backends.common.moe_activation import activation_spec, apply_gate, squared_relu
+from fp4gemm.backends.common.moe_activation import activate, activation_spec
 from fp4gemm.backends.common.moe_sort import SortedSlots, find_tile, most_tiles
 from fp4gemm.backends.common.quantizer_spec import quantizer_spec
 from fp4gemm.backends.portable.kernels.combine import combine_rows
@@ -71,11 +71,6 @@ def load_projections(
 
 
 @triton.jit
-def activate(gate: tl.tensor, up: tl.tensor, activation: tl.constexpr) -> tl.tensor:
-    return squared_relu(up) if activation.name == "ReLU2" else apply_gate(gate, up, activation)
-
-
-@triton.jit
 def fp4gemm_portable_moe_activate(
     projected: tl.tensor,
     row_count: tl.tensor,
@@ -89,8 +84,8 @@ def fp4gemm_portable_moe_activate(
     block = tl.program_id(0).to(tl.int64) * ACTIVATED_BLOCKS + tl.arange(0, ACTIVATED_BLOCKS)[:, None]
     row, columns = block // (inter // 32), block % (inter // 32) * 32 + tl.arange(0, 32)
     mask = row < tl.load(row_count)
-    gate, up = load_projections(projected, row, columns, mask, inter, activation.name != "ReLU2")
-    values = seen_tile(activate(gate, up, activation).to(dtype), quantizer)
+    gate, up = load_projections(projected, row, columns, mask, inter, activation.gated)
+    values = seen_tile(activate(gate, up, activation)[0].to(dtype), quantizer)
     tl.store(hidden + row * inter + columns, to_decode_order(values, wgmma), mask)
 
 

@@ -9,20 +9,14 @@ import torch
 import triton
 import triton.language as tl
 
-from fp4gemm.activation import GELU_CUBIC, GELU_LINEAR
-from fp4gemm.backends.common.moe_activation import activation_spec
+from fp4gemm.backends.common.moe_activation import activate, activation_spec
 from fp4gemm.backends.common.moe_sort import SortedSlots, find_tile, most_tiles
 from fp4gemm.backends.common.quantizer_spec import quantizer_spec
 from fp4gemm.backends.portable.heuristics import complete_moe, gradient_tile
 from fp4gemm.backends.portable.kernels.combine import combine_rows
 from fp4gemm.backends.portable.kernels.decode import decode_tile, from_decode_order
 from fp4gemm.backends.portable.kernels.k_loop import add_product
-from fp4gemm.backends.portable.kernels.moe import (
-    activate,
-    load_projections,
-    project,
-    triton_dtype,
-)
+from fp4gemm.backends.portable.kernels.moe import load_projections, project, triton_dtype
 from fp4gemm.backends.portable.kernels.moe_sort import sort_slots
 from fp4gemm.backends.portable.kernels.prepare import prepare_tokens
 from fp4gemm.backends.portable.kernels.rounding import seen_tile
@@ -38,7 +32,6 @@ from fp4gemm.target import Target
 
 _CHUNK_SLOTS = 16384  # which bounds the scratch
 _COLUMNS, _SUMMED_ROWS, _SUMMED_COLUMNS = tl.constexpr(1024), tl.constexpr(32), tl.constexpr(128)
-_GELU_LINEAR, _GELU_CUBIC = tl.constexpr(GELU_LINEAR), tl.constexpr(GELU_CUBIC)
 
 
 @triton.jit
@@ -75,22 +68,6 @@ def fp4gemm_moe_transposed_gemm(
         tl.store(out + rows[:, None] * gemm.k + columns, total, mask[:, None] & (columns < gemm.k))
 
 
-@triton.jit
-def _activation_slopes(gate: tl.tensor, up: tl.tensor, activation: tl.constexpr) -> tl.tuple:
-    """The derivatives of a gated activation by the gate, and by the up value."""
-    gate_moves, up_moves = 1.0, 1.0
-    if activation.limit is not None:
-        gate_moves, up_moves = gate <= activation.limit, tl.abs(up) <= activation.limit
-        gate = tl.where(gate > activation.limit, activation.limit, gate)
-        up = tl.clamp(up, -activation.limit, activation.limit, tl.PropagateNan.ALL)
-    slope, growth = activation.alpha, activation.alpha
-    if activation.name == "GeGLU":
-        slope, growth = _GELU_LINEAR + _GELU_CUBIC * gate * gate, _GELU_LINEAR + 3 * _GELU_CUBIC * gate * gate
-    sigmoid = tl.sigmoid(slope * gate)
-    by_gate = (up + activation.up_offset) * (sigmoid + sigmoid * (1 - sigmoid) * gate * growth)
-    return by_gate * gate_moves, gate * sigmoid * up_moves
-
-
 @triton.jit(do_not_specialize_on_alignment=["weights"])
 def fp4gemm_moe_activation_gradient(
     projected: tl.tensor,
@@ -106,7 +83,7 @@ def fp4gemm_moe_activation_gradient(
     quantizer: tl.constexpr,
 ) -> None:
     """A program takes one slot. `by_hidden` is not yet weighted, and is rotated if the banks are."""
-    slot, gated = tl.program_id(0), activation.name != "ReLU2"
+    slot = tl.program_id(0)
     row, products = tl.load(row_of_slot + slot).to(tl.int64), tl.zeros((_COLUMNS // 32, 32), tl.float32)
     if row >= 0:
         weight = tl.load(weights + slot).to(tl.float32)
@@ -114,16 +91,16 @@ def fp4gemm_moe_activation_gradient(
         for first in range(0, inter, _COLUMNS):
             columns = first + tl.arange(0, _COLUMNS // 32)[:, None] * 32 + tl.arange(0, 32)
             mask = columns < inter
-            gate, up = load_projections(projected, row, columns, mask, inter, activation.name != "ReLU2")
+            gate, up = load_projections(projected, row, columns, mask, inter, activation.gated)
             incoming = tl.load(by_hidden + row * inter + columns, mask, other=0.0)
-            products += incoming * seen_tile(activate(gate, up, activation).to(dtype), quantizer)
+            hidden, by_gate, by_up = activate(gate, up, activation)
+            products += incoming * seen_tile(hidden.to(dtype), quantizer)
             incoming = weight * (rotate_tile(incoming) if quantizer.rotates else incoming)
-            if gated:
-                by_gate, by_up = _activation_slopes(gate, up, activation)
+            if activation.gated:
                 tl.store(by_projected + row * 2 * inter + columns, incoming * by_gate, mask)
                 tl.store(by_projected + (row * 2 + 1) * inter + columns, incoming * by_up, mask)
             else:
-                tl.store(by_projected + row * inter + columns, incoming * tl.where(up < 0, 0.0, 2 * up), mask)
+                tl.store(by_projected + row * inter + columns, incoming * by_up, mask)
     tl.store(by_weights + slot, tl.sum(products))
 
 

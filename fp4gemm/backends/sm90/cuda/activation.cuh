@@ -1,5 +1,5 @@
-// What a MoE layer applies between its GEMMs, spelled as in reference.py. The comparisons let NaN through.
-// Uses GATED, GELU and its two constants, and SwiGLU's ALPHA, HAS_LIMIT, LIMIT and UP_OFFSET.
+// What a MoE layer applies between its GEMMs, spelled as in activation.py. The comparisons let NaN through.
+// Uses GATED, GELU's two constants, and each activation's name and parameters. A limit of 0 is none.
 #pragma once
 #include "config.h"
 
@@ -12,11 +12,15 @@ DEVICE float reciprocal(float d) {
 
 DEVICE float sigmoid(float x) { return reciprocal(__fadd_rn(1, expf(-x))); }
 
+DEVICE float soft_cap(float x, float limit) { return limit == 0 ? x : limit * tanhf(x * (1 / limit)); }
+
 // Without a gate, `up` is not used.
 DEVICE float activation(float gate, float up) {
-  if (!GATED) return gate < 0 ? 0 : gate * gate;
-  if (GELU) return gate * sigmoid(gate * __fadd_rn(GELU_LINEAR, __fmul_rn(GELU_CUBIC * gate, gate))) * up;
-  if (HAS_LIMIT) {
+  static_assert(SWIGLU || GEGLU || SITU || RELU2);
+  if (RELU2) return gate < 0 ? 0 : gate * gate;
+  if (GEGLU) return gate * sigmoid(gate * __fadd_rn(GELU_LINEAR, __fmul_rn(GELU_CUBIC * gate, gate))) * up;
+  if (SITU) return soft_cap(gate, GATE_LIMIT) * sigmoid(gate) * soft_cap(up, UP_LIMIT);
+  if (LIMIT != 0) {
     gate = gate > LIMIT ? LIMIT : gate;
     up = fabsf(up) > LIMIT ? copysignf(LIMIT, up) : up;
   }

@@ -1,10 +1,11 @@
 """Kernel constants and scratch memory that the dense and MoE launchers have in common."""
 
+from dataclasses import fields
 from typing import Any
 
 import torch
 
-from fp4gemm.activation import GELU_CUBIC, GELU_LINEAR, PLAIN_SWIGLU, Activation, GeGLU, SwiGLU
+from fp4gemm.activation import ACTIVATIONS, GELU_CUBIC, GELU_LINEAR, Activation
 from fp4gemm.backends.sm90.compiler import config_header
 from fp4gemm.backends.sm90.geometry.dense import DensePipeline, FusedPipeline, InPlacePipeline
 from fp4gemm.backends.sm90.geometry.moe import GateUpPipeline
@@ -35,16 +36,14 @@ def rounding_constants(problem: Problem) -> dict[str, Any]:
 
 
 def activation_constants(activation: Activation) -> dict[str, Any]:
-    swiglu = activation if isinstance(activation, SwiGLU) else PLAIN_SWIGLU
+    """Every activation's parameters are defined. Those that are None, or another's, are 0."""
+    parameters = [each.name for kind in ACTIVATIONS for each in fields(kind)]
     return {
         "GATED": activation.projections == 2,
-        "GELU": isinstance(activation, GeGLU),
         "GELU_LINEAR": GELU_LINEAR,
         "GELU_CUBIC": GELU_CUBIC,
-        "ALPHA": swiglu.alpha,
-        "HAS_LIMIT": swiglu.limit is not None,
-        "LIMIT": swiglu.limit or 0.0,
-        "UP_OFFSET": swiglu.up_offset,
+        **{kind.__name__.upper(): isinstance(activation, kind) for kind in ACTIVATIONS},
+        **{name.upper(): getattr(activation, name, None) or 0.0 for name in parameters},
     }
 
 

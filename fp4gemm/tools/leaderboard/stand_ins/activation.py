@@ -1,0 +1,9 @@
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class SwiGLU:
+    projections = 2
+
+
+Activation = SwiGLU
