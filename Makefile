@@ -9,7 +9,7 @@ TORCH ?= torch==2.13.0
 TRITON ?= triton==3.6.0
 NVRTC ?= nvidia-cuda-nvrtc==13.0.* cuda-bindings==13.0.*
 JOBS ?= auto
-VLLM ?= vllm==0.35.0
+VLLM ?= vllm==0.36.0
 VLLM_ENV := .cache/vllm
 VLLM_PIP := $(VLLM_ENV)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts
 export PATH := $(BIN):$(PATH)

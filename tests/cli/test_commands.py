@@ -105,12 +105,12 @@ def test_doctor_says_why_aiter_is_missing_and_finds_a_broken_overlay(no_gpu, mon
     ("version", "is_registered", "variables", "status", "message"),
     [
         (None, True, {}, 0, "not installed"),
-        ("0.35.1", True, {}, 0, "0.35.1: the plugin is off"),
-        ("0.35.0", True, {"FP4GEMM_VLLM": "a8w4"}, 0, "0.35.0: the plugin is on, in a8w4"),
-        ("0.36.0", True, {"FP4GEMM_VLLM": "1"}, 0, "tested with vLLM 0.35, and this is 0.36.0"),
-        ("0.35.0", True, {"FP4GEMM_VLLM": "yes"}, 1, "FP4GEMM_VLLM is 'yes'; it must be 0, 1 or one of"),
-        ("0.35.0", False, {"FP4GEMM_VLLM": "1"}, 1, "vLLM cannot find the plugin"),
-        ("0.35.0", True, {"FP4GEMM_VLLM": "1", "VLLM_PLUGINS": "lora"}, 1, "VLLM_PLUGINS leaves out fp4gemm"),
+        ("0.36.1", True, {}, 0, "0.36.1: the plugin is off"),
+        ("0.36.0", True, {"FP4GEMM_VLLM": "a8w4"}, 0, "0.36.0: the plugin is on, in a8w4"),
+        ("0.37.0", True, {"FP4GEMM_VLLM": "1"}, 0, "tested with vLLM 0.36, and this is 0.37.0"),
+        ("0.36.0", True, {"FP4GEMM_VLLM": "yes"}, 1, "FP4GEMM_VLLM is 'yes'; it must be 0, 1 or one of"),
+        ("0.36.0", False, {"FP4GEMM_VLLM": "1"}, 1, "vLLM cannot find the plugin"),
+        ("0.36.0", True, {"FP4GEMM_VLLM": "1", "VLLM_PLUGINS": "lora"}, 1, "VLLM_PLUGINS leaves out fp4gemm"),
     ],
 )
 def test_doctor_reports_the_vllm_plugin(

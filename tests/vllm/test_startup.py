@@ -51,8 +51,8 @@ def test_without_the_variable_vllm_is_as_it_was(setting):
 
 
 def test_an_untested_version_is_reported():
-    (owners, _, _), log = in_process(state_after_loading_plugins, "0.36.0")
-    assert owners == {"fp4gemm"} and "tested with vLLM 0.35, and this is 0.36.0" in log
+    (owners, _, _), log = in_process(state_after_loading_plugins, "0.37.0")
+    assert owners == {"fp4gemm"} and "tested with vLLM 0.36, and this is 0.37.0" in log
 
 
 def test_a_version_that_lacks_a_hook_is_refused():

@@ -9,7 +9,7 @@ from pathlib import Path
 from fp4gemm.precision import PRECISIONS
 
 VARIABLE = "FP4GEMM_VLLM"
-TESTED_VERSION = "0.35"
+TESTED_VERSION = "0.36"
 # vLLM's handlers and log level apply to its own logger's children.
 logger = logging.getLogger("vllm.fp4gemm")
 
@@ -38,9 +38,11 @@ def register() -> None:
         logger.warning("%s. Check the model's answers, or unset %s", untested, VARIABLE)
     try:
         from fp4gemm.integrations.vllm.configs import register_configs
+        from fp4gemm.integrations.vllm.untaken import watch_models
     except (ImportError, AttributeError) as error:
         raise RuntimeError(f"{untested or 'fp4gemm cannot load its plugin'}: {error}") from error
     register_configs()
+    watch_models()
     # vLLM keys its compile cache by the variables in this table, and passes them on to Ray's workers.
     vllm.envs.environment_variables[VARIABLE] = lambda: (read_setting(), _source_digest())
 

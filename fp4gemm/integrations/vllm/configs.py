@@ -11,7 +11,7 @@ from typing import Any
 
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.model_executor.layers.quantization import get_quantization_config, register_quantization_config
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
 )
@@ -19,9 +19,10 @@ from vllm.model_executor.layers.quantization.compressed_tensors.transform.linear
     get_layer_partition_names,
 )
 from vllm.model_executor.layers.quantization.input_hadamard import InputHadamardLinearMethod
-from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
+from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config, Mxfp4Config
 from vllm.model_executor.layers.quantization.quark.quark import QuarkConfig
 from vllm.model_executor.layers.quantization.quark.utils import should_ignore_layer
+from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models.utils import WeightsMapper
 from vllm.transformers_utils.config import get_safetensors_params_metadata
@@ -36,7 +37,7 @@ from fp4gemm.integrations.transformers.checkpoints.schemes import (
 )
 from fp4gemm.integrations.transformers.checkpoints.stored_layers import CODES_KEY
 from fp4gemm.integrations.vllm import VARIABLE, read_setting
-from fp4gemm.integrations.vllm.experts import Fp4gemmExpertsMethod
+from fp4gemm.integrations.vllm.experts import UNFUSE_ADVICE, Fp4gemmExpertsMethod
 from fp4gemm.integrations.vllm.gpt_oss import INPUT_SCALE_KEY, join_gate_and_up, stack_experts
 from fp4gemm.integrations.vllm.linear import Fp4gemmLinearMethod
 from fp4gemm.integrations.vllm.method import Settings, Startup, refusal
@@ -114,6 +115,38 @@ class Fp4gemmConfig:
 class Fp4gemmGptOssConfig(Fp4gemmConfig, GptOssMxfp4Config):
     def settings_of(self, layer: Any, name: str) -> Settings | None:
         return self.read(name, {"quant_method": "mxfp4"}) if isinstance(layer, RoutedExperts) else None
+
+
+class Fp4gemmMxfp4Config(Fp4gemmConfig, Mxfp4Config):
+    """Kimi-K3's, which is compressed-tensors under another name. vLLM takes its experts alone as MXFP4."""
+
+    def settings_of(self, layer: Any, name: str) -> Settings | None:
+        if not isinstance(layer, RoutedExperts):
+            return None
+        stored = getattr(self.hf_config, "quantization_config", None) or {}
+        if stored.get("transform_config"):
+            raise refusal(name, "it is rotated, and vLLM's loader for this model cannot load a rotation")
+        method = "compressed-tensors" if "config_groups" in stored else "mxfp4"
+        settings = self.read(name, {**stored, "quant_method": method})
+        return settings._replace(codes_key="weight", has_float_scales=True)
+
+
+# vLLM has one for each platform.
+_DeepseekV4Config: Any = get_quantization_config("deepseek_v4_fp8")
+
+
+class Fp4gemmDeepseekV4Config(Fp4gemmConfig, _DeepseekV4Config):
+    def matrices_of(self, layer: Any, prefix: str) -> list[str]:
+        return [prefix] if isinstance(layer, RoutedExperts) else []
+
+    def settings_of(self, layer: Any, name: str) -> Settings | None:
+        is_skipped = is_layer_skipped(name, self.ignored_layers, fused_mapping=self.packed_modules_mapping)
+        if is_skipped or self.expert_dtype != "fp4" or self.moe_quant_algo == "NVFP4":
+            return None
+        if layer.expert_map_manager.num_fused_shared_experts:
+            raise refusal(name, f"an FP8 shared expert is fused with its MXFP4 ones; {UNFUSE_ADVICE}")
+        settings = self.read(name, {"quant_method": "fp8", "expert_dtype": "fp4"})
+        return settings._replace(has_float_scales=True)
 
 
 class Fp4gemmCompressedTensorsConfig(Fp4gemmConfig, CompressedTensorsConfig):
@@ -218,7 +251,15 @@ class Fp4gemmQuarkConfig(Fp4gemmConfig, QuarkConfig):
         return super().get_checkpoint_weight_mapper() | rotations | self.experts_mapper
 
 
+CONFIGS = {
+    "gpt_oss_mxfp4": Fp4gemmGptOssConfig,
+    "mxfp4": Fp4gemmMxfp4Config,
+    "deepseek_v4_fp8": Fp4gemmDeepseekV4Config,
+    "compressed-tensors": Fp4gemmCompressedTensorsConfig,
+    "quark": Fp4gemmQuarkConfig,
+}
+
+
 def register_configs() -> None:
-    register_quantization_config("gpt_oss_mxfp4")(Fp4gemmGptOssConfig)
-    register_quantization_config("compressed-tensors")(Fp4gemmCompressedTensorsConfig)
-    register_quantization_config("quark")(Fp4gemmQuarkConfig)
+    for name, config in CONFIGS.items():
+        register_quantization_config(name)(config)

@@ -1,25 +1,34 @@
-"""vLLM's routed experts on `fp4gemm.moe`. vLLM routes, runs the shared experts and sums over the ranks."""
+"""The method of vLLM's routed experts. vLLM routes, dispatches, moves experts and sums over the ranks."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
+from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
+from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 
 import fp4gemm
-from fp4gemm.activation import Activation, GeGLU, ReLU2, SwiGLU
+from fp4gemm.activation import Activation, GeGLU, ReLU2, SiTU, SwiGLU
 from fp4gemm.format.layouts import round_up
 from fp4gemm.format.rounding import BLOCK
 from fp4gemm.integrations.vllm.method import Method, Settings, Startup, add_parameter, refusal
+from fp4gemm.integrations.vllm.modular import dispatched_tokens, make_kernel
+from fp4gemm.integrations.vllm.token_layouts import warm_up_batches
 from fp4gemm.nn.fused_experts import deinterleave
 
 GATE_UP, DOWN = "w13_", "w2_"
+UNFUSE_ADVICE = "set VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS=0"
 _GPT_OSS = "swigluoai"  # whose gate and up rows alternate
 
 
 class Fp4gemmExpertsMethod(Method, FusedMoEMethodBase):
     weight_dtype = "mxfp4"  # which has GPT-OSS's loader cut on whole blocks
-    topk_indices_dtype = torch.int32
+    supports_eplb = True
+    moe_kernel: Any
 
     def __init__(self, name: str, settings: Settings, startup: Startup, layer: Any) -> None:
         Method.__init__(self, name, settings, startup)
@@ -28,21 +37,31 @@ class Fp4gemmExpertsMethod(Method, FusedMoEMethodBase):
             raise refusal(name, cause)
         self.activation = _activation_of(name, layer)
         self.interleaved = layer.activation.value == _GPT_OSS
-        self.max_tokens *= self.moe.dp_size * self.moe.pcp_size  # whose tokens are gathered
+
+    @property
+    def topk_indices_dtype(self) -> torch.dtype:
+        return super().topk_indices_dtype or torch.int32
 
     def maybe_roundup_sizes(
         self, hidden_size: int, intermediate_size_per_partition: int, *args: Any, **kwargs: Any
     ) -> tuple[int, int]:
-        """Each rank takes the same number of whole blocks, and the last are padded with zeros."""
-        if intermediate_size_per_partition % BLOCK:
-            if self.moe.has_bias and not self.interleaved:
+        """Each rank takes the same number of whole blocks, and the last are padded with zeros.
+
+        A dispatcher may pad the hidden size too.
+        """
+        hidden_size, width = super().maybe_roundup_sizes(
+            hidden_size, intermediate_size_per_partition, *args, **kwargs
+        )
+        if (stored := self.moe.intermediate_size_per_partition_unpadded) % BLOCK:
+            if stored != width or (self.moe.has_bias and not self.interleaved):
                 raise refusal(
                     self.name,
-                    f"vLLM would cut its biases every {intermediate_size_per_partition} rows, which is not "
-                    f"whole blocks of {BLOCK}; pass --enable-expert-parallel, or use fewer ranks",
+                    f"vLLM would cut its {'biases' if stored == width else 'weights'} every {stored} rows, "
+                    f"which is not whole blocks of {BLOCK}; "
+                    "pass --enable-expert-parallel, or use fewer ranks",
                 )
             self.moe.tp_shard_with_padding = True
-        return hidden_size, round_up(intermediate_size_per_partition, BLOCK)
+        return hidden_size, round_up(width, BLOCK)
 
     def create_weights(
         self,
@@ -62,58 +81,145 @@ class Fp4gemmExpertsMethod(Method, FusedMoEMethodBase):
             self.create_bank(layer, bank, shape, weight_loader=loader, quant_method="group")
             for bank, shape in shapes.items()
         )
-        if self.interleaved:  # GPT-OSS's loader leaves the padding as it finds it
-            loaded = max(self.moe.intermediate_size - self.moe.tp_rank * width, 0)
-            gate_up_scales[:, 2 * loaded :] = down_scales[..., loaded // BLOCK :] = 0
+        self.clear_padding(gate_up_scales, down_scales)
+        if self.settings.has_float_scales:
+            for bank in shapes:
+                getattr(layer, self.keys(bank)[1]).weight_loader = Mxfp4MoEMethod.get_scale_weight_loader(
+                    loader
+                )
         if self.moe.has_bias:
             for bank, shape in shapes.items():
                 zeros = torch.zeros(shape[:2], dtype=params_dtype)
                 add_parameter(layer, bank + "bias", zeros, weight_loader=loader)
 
-    def get_fused_moe_quant_config(self, layer: Any) -> None:
-        """It configures vLLM's own kernels."""
+    def clear_padding(self, gate_up_scales: Tensor, down_scales: Tensor) -> None:
+        """Loaders leave these scales as they find them, and NaN would say that the checkpoint lacks them."""
+        moe, width = self.moe, self.moe.intermediate_size_per_partition
+        gate_up_scales[..., moe.hidden_dim_unpadded // BLOCK :] = down_scales[
+            :, moe.hidden_dim_unpadded :
+        ] = 0
+        if moe.tp_shard_with_padding:
+            loaded = max(moe.intermediate_size - moe.tp_rank * width, 0)
+        else:
+            loaded = moe.intermediate_size_per_partition_unpadded
+        down_scales[..., loaded // BLOCK :] = 0
+        if self.interleaved:
+            gate_up_scales[:, 2 * loaded :] = 0
+        else:
+            gate_up_scales.unflatten(1, (-1, width))[:, :, loaded:] = 0
+
+    def get_fused_moe_quant_config(self, layer: Any) -> Any:
+        """It tells dispatchers how to quantise tokens."""
+        return FUSED_MOE_UNQUANTIZED_CONFIG
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self.prepare_bank(layer, GATE_UP, deinterleave if self.interleaved else None)
         self.prepare_bank(layer, DOWN)
         if self.interleaved and self.moe.has_bias:
             layer.w13_bias.data.copy_(deinterleave(layer.w13_bias.data))
-        x = layer.w2_weight_scale.new_zeros(1, layer.hidden_size, dtype=self.dtype)
-        ids = x.new_zeros(1, layer.top_k, dtype=self.topk_indices_dtype)
-        options = self.activation, layer.top_k, self.moe.has_bias, layer.use_ep
-        self.warm_up(lambda: self.apply(layer, x, ids.float(), ids), *options)
+        if self.moe_kernel is None:
+            self.moe_quant_config = self.get_fused_moe_quant_config(layer)
+            dispatcher = maybe_make_prepare_finalize(
+                self.moe,
+                self.moe_quant_config,
+                layer._expert_routing_tables(),
+                allow_new_interface=True,
+                input_dtype=self.dtype,
+            )
+            self.use_dispatcher(layer, dispatcher)
 
-    def apply(
-        self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *shared: Any, **named: Any
-    ) -> Tensor:
-        if layer.apply_router_weight_on_input:
-            x, topk_weights = (x * topk_weights).to(x.dtype), torch.ones_like(topk_weights)
-        return fp4gemm.moe(
+    def use_dispatcher(self, layer: Any, dispatcher: Any) -> None:
+        """Pairs it with our experts, and warms those up on this rank alone."""
+        self.moe_kernel = make_kernel(self.name, functools.partial(self.run, layer), self.moe, dispatcher)
+        is_batched, top_k = dispatcher.activation_format.is_batched, layer.top_k
+        # Sequence-parallel ranks share their tokens. Other ranks each send their own.
+        senders = max(dispatcher.num_dispatchers() // self.moe.sp_size, self.moe.pcp_size)
+        most_tokens, shared = self.max_tokens * senders, layer.expert_map_manager.num_fused_shared_experts
+        x = layer.w2_weight_scale.new_zeros(1, layer.hidden_size, dtype=self.dtype)
+
+        def example() -> None:
+            if is_batched:
+                ids = x.new_zeros(1, 1, dtype=torch.int32)
+                self.run(layer, x, ids.float(), ids, torch.empty_like(x))
+                return
+            # Among expert-parallel ranks, aiter's routers add one more slot, which names no expert.
+            for slots in {top_k + shared, top_k + shared + bool(shared and layer.use_ep)}:
+                ids = x.new_zeros(1, slots, dtype=self.topk_indices_dtype)
+                self.run(layer, x, ids.float(), ids, torch.empty_like(x), layer.expert_map)
+
+        options = self.activation, top_k, shared, self.moe.has_bias, layer.use_ep, type(dispatcher)
+        self.warm_up(example, *options, max_tokens=most_tokens * top_k if is_batched else most_tokens)
+        if is_batched:
+            warm_up_batches(layer.local_num_experts, x)
+
+    def run(
+        self,
+        layer: Any,
+        x: Tensor,
+        weights: Tensor,
+        ids: Tensor,
+        out: Tensor,
+        expert_map: Tensor | None = None,
+    ) -> None:
+        """This rank's experts, on the tokens that have reached it."""
+        fp4gemm.moe(
             x,
             self.weight(layer, GATE_UP),
             self.weight(layer, DOWN),
-            topk_weights.float(),
-            topk_ids,
-            precision=self.settings.precision,
-            rounding=self.settings.rounding,
+            weights,
+            ids,
+            **self.options,
             activation=self.activation,
             gate_up_bias=layer.w13_bias if self.moe.has_bias else None,
             down_bias=layer.w2_bias if self.moe.has_bias else None,
+            expert_map=expert_map,
+            out=out,
+        )
+
+    def apply(
+        self,
+        layer: Any,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        shared_experts: Any = None,
+        shared_experts_input: Tensor | None = None,
+    ) -> Tensor:
+        if self.moe_kernel.fused_experts.is_padded:
+            dispatched_tokens.set(len(x))
+        gate_up_codes, down_codes = (getattr(layer, self.keys(bank)[0]) for bank in (GATE_UP, DOWN))
+        return self.moe_kernel.apply(
+            x,
+            gate_up_codes,
+            down_codes,
+            topk_weights=topk_weights,
+            topk_ids=topk_ids,
+            activation=layer.activation,
+            global_num_experts=layer.global_num_experts,
             expert_map=layer.expert_map,
+            apply_router_weight_on_input=layer.apply_router_weight_on_input,
+            shared_experts=shared_experts,
+            shared_experts_input=shared_experts_input,
         )
 
 
 def _why_not(layer: Any) -> str | None:
-    moe = layer.moe_config
-    parallel = moe.moe_parallel_config
+    moe, config = layer.moe_config, get_current_vllm_config()
+    parallel, extra = moe.moe_parallel_config, config.additional_config
     if moe.is_lora_enabled:
         return "it has no LoRA on experts"
-    if parallel.enable_eplb:
-        return "it cannot move experts among the ranks, as --enable-eplb does"
-    if parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels:
-        return f"the all-to-all back end is {parallel.all2all_backend}, and it needs allgather_reducescatter"
-    if layer.expert_map_manager.num_fused_shared_experts:
-        return "the shared experts are fused with them; set VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS=0"
+    if config.parallel_config.enable_elastic_ep:
+        return "it cannot follow a change in the number of ranks, which --enable-elastic-ep allows"
+    if parallel.use_passthrough_all2all or parallel.use_moonep_kernels:
+        return (
+            f"the all-to-all back end is {parallel.all2all_backend}, which works only with its own experts; "
+            "choose another --all2all-backend, and leave out --moe-backend"
+        )
+    if isinstance(extra, dict) and extra.get("decode_backend", "auto") != "auto":
+        return f"the decode back end is {extra['decode_backend']}, whose kernels read the weights themselves"
+    is_gathered = parallel.use_ag_rs_all2all_kernels or not parallel.use_all2all_kernels
+    if layer.expert_map_manager.num_fused_shared_experts and not is_gathered:
+        return f"{parallel.all2all_backend} sends no tokens to fused shared experts; {UNFUSE_ADVICE}"
     if layer.apply_router_weight_on_input and layer.top_k > 1:
         return f"routing weights multiply the input, and top-k is {layer.top_k}, not 1"
     return None
@@ -128,8 +234,14 @@ def _activation_of(name: str, layer: Any) -> Activation:
         case "swigluoai_uninterleave":
             alpha, up_offset = layer.swiglu_alpha or 1.0, layer.swiglu_beta or 0.0
             return SwiGLU(alpha=alpha, limit=layer.swiglu_limit, up_offset=up_offset)
+        case "situ":
+            moe = layer.moe_config
+            up_limit = moe.activation_situ_linear_beta or 0  # vLLM's kernels take 0 or less as none
+            return SiTU(gate_limit=moe.activation_situ_beta, up_limit=up_limit if up_limit > 0 else None)
         case "gelu_tanh":
             return GeGLU()
         case "relu2_no_mul":
             return ReLU2()
-    raise refusal(name, f"its activation is {layer.activation.value}, and not SwiGLU, tanh GeGLU or ReLU²")
+    raise refusal(
+        name, f"its activation is {layer.activation.value}, and not SwiGLU, SiTU, tanh GeGLU or ReLU²"
+    )

@@ -43,14 +43,12 @@ class Fp4gemmLinearMethod(Method, LinearMethodBase, InputHadamardFusable):
         )
         bias = layer.bias if adds_bias else None
         x = layer.weight_scale.new_zeros(1, self.specs[""].shape[1], dtype=self.dtype)
-        self.warm_up(lambda: self.apply(layer, x, bias), None if bias is None else bias.dtype)
+        bias_dtype = None if bias is None else bias.dtype
+        self.warm_up(lambda: self.apply(layer, x, bias), bias_dtype, max_tokens=self.max_tokens)
 
     def fuse_input_hadamard(self, layer: Any, size: int) -> bool:
         """Whether our kernels do a Quark checkpoint's rotation. vLLM does any other size, beforehand."""
         return size == self.settings.rotation
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        weight, settings = self.weight(layer, ""), self.settings
-        return fp4gemm.linear(
-            x, weight, bias_for(x, bias), precision=settings.precision, rounding=settings.rounding
-        )
+        return fp4gemm.linear(x, self.weight(layer, ""), bias_for(x, bias), **self.options)

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,8 @@ class Settings(NamedTuple):
     rounding: Rounding
     rotation: int | None
     has_input_scales: bool
+    # They may come as float8_e8m0fnu or wider, and not as bytes.
+    has_float_scales: bool = False
 
 
 class Startup:
@@ -65,11 +68,15 @@ class Method:
             config.model_config.dtype,
             config.scheduler_config.max_num_batched_tokens,
         )
+        # The keywords of `linear` and `moe`.
+        self.options: dict[str, Any] = {
+            "precision": settings.precision,
+            "rounding": settings.rounding,
+            "batch_invariant": bool(envs.VLLM_BATCH_INVARIANT),
+        }
         self.reloads_directly = direct_reload_enabled()
         if self.dtype not in (torch.bfloat16, torch.float16):
             raise refusal(name, f"the model's dtype is {self.dtype}; pass --dtype bfloat16 or float16")
-        if envs.VLLM_BATCH_INVARIANT:
-            raise refusal(name, "VLLM_BATCH_INVARIANT is set, but a row's last bits can depend on its batch")
         startup.unreported[name] = settings
 
     def keys(self, bank: str) -> tuple[str, str]:
@@ -98,6 +105,9 @@ class Method:
         if reorder:
             codes, scales = reorder(codes), reorder(scales)
         weight = MXFP4Tensor.from_packed(codes, scales, rotation=self.settings.rotation).prepare()
+        if weight.layout == "aiter" and len(weight.shape) == 3:
+            # vLLM moves an expert as an equal share of each parameter, so no padding may follow the last.
+            weight = replace(weight, scales=weight.scales[: weight.shape[:2].numel()])
         self.specs[bank] = weight.spec
         for key, buffer in zip(keys, (weight.data, weight.scales), strict=True):
             # A direct reload needs the loaded storage kept, though a layout may use little of it.
@@ -112,13 +122,13 @@ class Method:
             getattr(layer, codes_key), getattr(layer, scales_key), self.specs[bank]
         )
 
-    def warm_up(self, example: Callable[[], object], *options: Hashable) -> None:
+    def warm_up(self, example: Callable[[], object], *options: Hashable, max_tokens: int) -> None:
         """Layer by layer, since only now is an offloaded one on its device. Layers alike are warmed once."""
         self.startup.report()
         kind = self.settings, *self.specs.values(), *options
         if kind not in self.startup.warmed:
             self.startup.warmed.add(kind)
-            fp4gemm.warm_up(example, max_tokens=self.max_tokens, progress=get_world_group().is_first_rank)
+            fp4gemm.warm_up(example, max_tokens=max_tokens, progress=get_world_group().is_first_rank)
 
 
 def add_parameter(layer: Any, key: str, tensor: Tensor, **attributes: Any) -> None:
