@@ -57,10 +57,11 @@ def assert_invariant(call, batches):
 @each_precision
 def test_linear(route, precision):
     n, k = (2112, 4224) if route.place == "gpu" else (128, 1152)
-    x, w = cancelling_rows(BATCHES[route.place][-1], k), route.put(mirrored(random_weight(n, k)))
+    x, plain = cancelling_rows(BATCHES[route.place][-1], k), mirrored(random_weight(n, k))
+    w = route.put(plain)
     options = {"precision": precision, "batch_invariant": True, "route": None}
     assert_invariant(lambda rows: route.linear(x[rows], w, **options), BATCHES[route.place])
-    check_linear(Invariant(route), normal(1, k), w, precision=precision)
+    check_linear(Invariant(route), normal(1, k), plain, precision=precision)
 
 
 @everywhere

@@ -16,5 +16,7 @@ def test_a_result_is_as_near_the_unrounded_one_as_the_references(route, precisio
     layer.x[:, torch.randperm(layer.x.shape[1])[:8]] *= factor
     layer = layer.rotated() if rotated else layer
     y = route.moe(*layer, precision=precision)
-    unrounded, reference = (exact_moe(layer, precision=each).cpu() for each in ("a16w4", precision))
+    # With x in float64, neither the rotation nor the intermediate is rounded to 16 bits.
+    unrounded = exact_moe(layer._replace(x=layer.x.double()), precision="a16w4").cpu()
+    reference = exact_moe(layer, precision=precision).cpu()
     assert (y - unrounded).norm() <= 1.05 * (reference.to(y.dtype) - unrounded).norm()

@@ -97,7 +97,8 @@ def _step_us(pipeline: DensePipeline, neighbours: int, busy_share: float, costs:
     decode, tokens = 1 if pipeline.fp8 else costs.decode_16_bit_ratio, pipeline.width * pipeline.operand_bytes
     if isinstance(pipeline, InPlacePipeline):
         decode = costs.decode_in_order_ratio
-    alone = costs.decode_alone * decode + costs.token_alone * tokens + costs.stage_wait / pipeline.steps
+    wait = costs.stage_wait / pipeline.steps / (2 if pipeline.ahead and pipeline.fp8 else 1)
+    alone = costs.decode_alone * decode + costs.token_alone * tokens + wait
     shared = (
         pipeline.groups
         * neighbours

@@ -33,7 +33,8 @@ _MEMORY_PACE = 1500
 # Up to here, starting and reading the weights hide most of what padded products cost.
 _FREE_PADDING_TOKENS = 512
 # Up to here, two_pass's copy of unquantised x costs no more than one_pass's slower decoding.
-_MOST_COPIED_TOKENS = 512
+_MOST_COPIED_TOKENS = 64
+_MOST_SPLIT_K_TOKENS = 512
 # Narrow tiles are another kernel, which takes twice as long to compile.
 _NARROW_PAYS_UNDER = 0.95
 _WHOLE_TILE = {"block_m": 64, "block_n": 64, "splits": 1, "groups_k": 1, "resident": 1}
@@ -42,12 +43,14 @@ _WHOLE_TILE = {"block_m": 64, "block_n": 64, "splits": 1, "groups_k": 1, "reside
 def linear_rule(problem: LinearProblem, target: Target) -> Sequence[str]:
     if problem.m <= 32 and problem.k <= 1024 and problem.n <= 8192:
         return ("direct",)
-    if problem.m > _MOST_COPIED_TOKENS and not precision_of(problem).quantizes:
-        return ("one_pass", "two_pass", "direct")
+    in_place = problem.m > _MOST_COPIED_TOKENS and not precision_of(problem).quantizes
+    others = (*(("one_pass",) if in_place else ()), "two_pass", "direct")
+    if problem.m > _MOST_SPLIT_K_TOKENS:
+        return others
     fused, two_launches = (
         _pick(_bucketed(problem), target, role, ())[0] for role in (FusedPipeline, DensePipeline)
     )
-    return (*(("split_k",) if fused < two_launches else ()), "two_pass", "direct")
+    return ("split_k", *others) if fused < two_launches else others
 
 
 def _bucketed(problem: LinearProblem) -> LinearProblem:
@@ -219,6 +222,10 @@ def _with_loop(options: Options, problem: LinearProblem, role: Role) -> tuple[Co
     ]
     # Decoding in k's own order takes long enough that it pays to start it early.
     loops = [(1, True)] if role is InPlacePipeline else [(length, False) for length in lengths]
+    # A warpgroup with the SM to itself has no other to multiply while it decodes.
+    is_alone = tiling["block_n"] * tiling["groups_k"] * tiling["resident"] == 64 and tiling["block_m"] > 64
+    if is_alone and precision_of(problem).quantizes and 2 in lengths and tiling.get("steps", 2) == 2:
+        loops.insert(0, (2, True))
     configs = (
         {**tiling, "steps": length, "ahead": ahead, **rest, **tiling}
         for length, ahead in (*loops, (1, False))

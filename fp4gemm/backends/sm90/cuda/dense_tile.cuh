@@ -6,7 +6,7 @@
 
 constexpr int COLUMN_WARPS = 4 * GROUPS_N;
 
-using Reduction = SplitKReduction<COLUMN_WARPS * FRAGMENTS, GROUPS_K, CONSUMER_WARPS, SUMS_IN_RING>;
+using Reduction = SplitKReduction<FRAGMENTS, COLUMN_WARPS, GROUPS_K, SUMS_IN_RING>;
 
 DEVICE Reduction tile_reduction() {
   return {shared_memory + RING_BYTES, (float4*)(shared_memory + (SUMS_IN_RING ? 0 : RING_BYTES))};
@@ -49,22 +49,10 @@ struct WarpColumns {
   // Stores the tile's tokens from `first_token` up to `end_token`, once its parts are summed.
   template <int WIDTH = BLOCK_M, typename Y>
   DEVICE void store(const Accumulators& tile, Y* y, int first_token, int end_token) const {
-    const Reduction reduction = tile_reduction();
-    reduction.wait_until_open();
-    UNROLL for (int i = 0; i < WIDTH / 8; i++) {
-      const float4 f = is_first_part() ? bias.added_to(tile.fragment(i)) : tile.fragment(i);
-      if (Reduction::PARTS == 1) {
-        store_fragment(y, end_token, first_token + 8 * i, column, f);
-      } else {
-        reduction.put(i * COLUMN_WARPS + column_warp, local_part, f);
-      }
-    }
-    if (Reduction::PARTS > 1) {
-      reduction.finish(warp, [&](u32 i, float4 f) {
-        store_fragment(y, end_token, first_token + i / COLUMN_WARPS * 8, first_column + i % COLUMN_WARPS * 16,
-                       f);
-      });
-    }
+    tile_reduction().sum<WIDTH / 8>(
+        column_warp, local_part,
+        [&](int i) { return is_first_part() ? bias.added_to(tile.fragment(i)) : tile.fragment(i); },
+        [&](int i, float4 total) { store_fragment(y, end_token, first_token + 8 * i, column, total); });
   }
 };
 

@@ -13,7 +13,7 @@ constexpr bool RAGGED_K = K % (STEPS_AT_ONCE * STEP) != 0;
 // A warp's load of x is one step of two tokens. These are whole cache lines, which L2 serves fastest.
 constexpr int TEAM_LOADS = ROUND_STEPS * BLOCK_M / 2, LOADS = ceil_div(TEAM_LOADS, WARPS_N);
 
-using Reduction = SplitKReduction<TOKEN_GROUPS * WARPS_N, WARPS_K, WARPS>;
+using Reduction = SplitKReduction<TOKEN_GROUPS, WARPS_N, WARPS_K>;
 
 struct Arguments {
   Weights weights;
@@ -86,18 +86,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) fp4gemm_direct(const Ar
     if (round + 1 < ROUNDS) sync_team();
   }
 
-  UNROLL for (int group = 0; group < TOKEN_GROUPS; group++) {
-    const float4 f = team == 0 ? bias.added_to(results[group]) : results[group];
-    if (Reduction::PARTS == 1) {
-      store_fragment(args.y, tokens, first_token + 8 * group, column, f);
-    } else {
-      reduction.put(group * WARPS_N + column_warp, team, f);
-    }
-  }
-  if (Reduction::PARTS > 1) {
-    reduction.finish(warp, [&](int fragment, float4 f) {
-      store_fragment(args.y, tokens, first_token + fragment / WARPS_N * 8,
-                     first_column + fragment % WARPS_N * 16, f);
-    });
-  }
+  reduction.sum(
+      column_warp, team,
+      [&](int group) { return team == 0 ? bias.added_to(results[group]) : results[group]; },
+      [&](int group, float4 total) {
+        store_fragment(args.y, tokens, first_token + 8 * group, column, total);
+      });
 }

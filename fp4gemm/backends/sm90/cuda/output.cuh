@@ -26,16 +26,18 @@ DEVICE void store_fragment(float* y, int tokens, int first_token, int first_colu
 }
 
 // Sums a tile's fragments over the SPLITS blocks of a cluster and LOCAL_PARTS parts of each, in a fixed
-// order. Fragment f belongs to block f % SPLITS, and its parts meet in that block's split-K buffer, through
-// distributed shared memory. A BORROWED buffer is memory that the block needs until its own part is done.
-template <int FRAGMENTS, int LOCAL_PARTS, int WARPS, bool BORROWED = false>
+// order. Each fragment belongs to one of the warps that hold a part of it. That warp keeps its part in
+// registers, and the others send theirs to its block's split-K buffer, through distributed shared memory.
+// A BORROWED buffer is memory that the block needs until its own part is done.
+template <int WARP_FRAGMENTS, int COLUMN_WARPS, int LOCAL_PARTS, bool BORROWED = false>
 struct SplitKReduction {
+  static constexpr int FRAGMENTS = WARP_FRAGMENTS * COLUMN_WARPS, WARPS = COLUMN_WARPS * LOCAL_PARTS;
   static constexpr int PARTS = SPLITS * LOCAL_PARTS, OWNED = ceil_div(FRAGMENTS, SPLITS);
-  static constexpr int BUFFER_BYTES = PARTS > 1 && !BORROWED ? PARTS * OWNED * 512 : 0,
+  static constexpr int BUFFER_BYTES = BORROWED ? 0 : (PARTS - 1) * OWNED * 512,
                        BYTES = PARTS > 1 ? BUFFER_BYTES + 16 : 0;
 
   u8* memory;                        // the buffer if it is not borrowed, then two barriers
-  float4* buffer = (float4*)memory;  // [PARTS][OWNED][32]
+  float4* buffer = (float4*)memory;  // [PARTS - 1][OWNED][32]
 
   DEVICE static int rank() { return blockIdx.x % SPLITS; }
   // Counts the bytes that reach the buffer.
@@ -43,16 +45,49 @@ struct SplitKReduction {
   // Counts the cluster's warps that are done with what was borrowed.
   DEVICE u32 vacated() const { return arrived() + 8; }
 
-  // Every thread of the block calls this, and those that will `put` then call `wait_until_open`.
+  // Every thread of the block calls this, before any calls `sum`.
   DEVICE void open() const {
     if (SPLITS == 1) return;
     if (threadIdx.x == 0) {
       barrier_init(arrived(), 1);
       if (BORROWED) barrier_init(vacated(), SPLITS * WARPS);
-      barrier_arrive_expecting(arrived(), ceil_div(FRAGMENTS - rank(), SPLITS) * PARTS * 512);
+      barrier_arrive_expecting(arrived(), ceil_div(FRAGMENTS - rank(), SPLITS) * (PARTS - 1) * 512);
       publish_barriers();
     }
     cluster_arrive_relaxed();
+  }
+
+  // Takes a warp's part of its first COUNT fragments, and calls `use(i, total)` for those that it owns.
+  template <int COUNT = WARP_FRAGMENTS, typename PartOf, typename Use>
+  DEVICE void sum(u32 column_warp, u32 local_part, PartOf part_of, Use use) const {
+    const u32 part = rank() * LOCAL_PARTS + local_part;
+    auto block_of = [&](int i) { return (column_warp * WARP_FRAGMENTS + i) % SPLITS; };
+    auto index_of = [&](int i) { return (column_warp * WARP_FRAGMENTS + i) / SPLITS; };
+    auto owner_of = [&](int i) { return block_of(i) * LOCAL_PARTS + index_of(i) % LOCAL_PARTS; };
+    auto slot_of = [&](int i, u32 other) { return buffer + (other * OWNED + index_of(i)) * 32 + lane_id(); };
+
+    if constexpr (PARTS > 1) {
+      wait_until_open();
+      UNROLL for (int i = 0; i < COUNT; i++) {
+        if (part != owner_of(i)) send(slot_of(i, part - (part > owner_of(i))), block_of(i), part_of(i));
+      }
+      SPLITS > 1 ? barrier_wait(arrived(), 0) : sync_threads(1, 32 * WARPS);
+    }
+    UNROLL for (int i = 0; i < COUNT; i++) {
+      if (PARTS > 1 && part != owner_of(i)) continue;
+      // The owner's part joins the others at its own place, so the order is the same for every fragment.
+      const float4 own = part_of(i);
+      float4 total = own;
+      if constexpr (PARTS == 2) {
+        total = total + *slot_of(i, 0);
+      } else if constexpr (PARTS > 2) {
+        UNROLL for (u32 j = 0; j < PARTS; j++) {
+          const float4 next = j == part ? own : *slot_of(i, j - (j > part));
+          total = j == 0 ? next : total + next;
+        }
+      }
+      use(i, total);
+    }
   }
 
   DEVICE void wait_until_open() const {
@@ -63,31 +98,11 @@ struct SplitKReduction {
     }
   }
 
-  DEVICE void put(int fragment, int local_part, float4 f) const {
-    float4* slot =
-        buffer + ((rank() * LOCAL_PARTS + local_part) * OWNED + fragment / SPLITS) * 32 + lane_id();
+  DEVICE void send(float4* slot, u32 block, float4 f) const {
     if (SPLITS > 1) {
-      send_to_block(shared_address(slot), arrived(), fragment % SPLITS, f);
+      send_to_block(shared_address(slot), arrived(), block, f);
     } else {
       *slot = f;
-    }
-  }
-
-  // Calls `use(fragment, sum)` for this warp's share of the block's fragments.
-  template <typename Use>
-  DEVICE void finish(int warp, Use use) const {
-    if (SPLITS > 1) {
-      barrier_wait(arrived(), 0);
-    } else {
-      sync_threads(1, 32 * WARPS);
-    }
-    _Pragma("unroll 4") for (int round = 0; round < ceil_div(OWNED, WARPS); round++) {
-      const int owned = round * WARPS + warp, fragment = owned * SPLITS + rank();
-      if (FRAGMENTS % (WARPS * SPLITS) != 0 && fragment >= FRAGMENTS) break;
-      float4 sum = buffer[owned * 32 + lane_id()];
-      UNROLL for (int part = 1; part < PARTS; part++) sum =
-          sum + buffer[(part * OWNED + owned) * 32 + lane_id()];
-      use(fragment, sum);
     }
   }
 };

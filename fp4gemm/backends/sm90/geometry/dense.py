@@ -21,7 +21,7 @@ from fp4gemm.format.rounding import BLOCK
 # split_k.cu: a warp loads two steps of a token at a time, and holds each such run in 6 registers a lane.
 _RUN_STEPS, _RUN_REGISTERS = 2, 6
 _TOKEN_METADATA_BYTES = 12  # a range of scales and a factor, before the lifts
-_LARGE_BUFFER_BYTES, _REDUCTION_BARRIER_BYTES = 65 * 1024, 2 * MBARRIER_BYTES
+_REDUCTION_BARRIER_BYTES = 2 * MBARRIER_BYTES
 # A smaller tile is bound by its decoding, however few its tokens. A larger one has no registers left.
 _NARROWED_WIDTHS = range(MOST_WGMMA_TOKENS + 8, 265, 8)
 
@@ -59,8 +59,9 @@ class DensePipeline(Pipeline):
 
     @property
     def sums_in_ring(self) -> bool:
-        """A large split-K buffer would crowd out the ring, so it takes the ring's place after the K loop."""
-        return self.splits > 1 and _LARGE_BUFFER_BYTES < self._buffer_bytes <= self.ring_bytes
+        """A split-K buffer that does not fit beside the ring takes the ring's place after the K loop."""
+        room = shared_limit(self.resident) - self.ring_bytes - 2 * self.stages * MBARRIER_BYTES
+        return self.splits > 1 and room < self._buffer_bytes <= self.ring_bytes
 
     @property
     def epilogue_bytes(self) -> int:
@@ -165,4 +166,4 @@ class FusedPipeline(DensePipeline):
 def _split_k_buffer_bytes(tokens: int, rows: int, local_parts: int, splits: int) -> int:
     """The shared memory of output.cuh's SplitKReduction, with its barriers."""
     parts, fragments = local_parts * splits, tokens // FRAGMENT_TOKENS * rows // FRAGMENT_ROWS
-    return parts * ceil_div(fragments, splits) * FRAGMENT_BYTES + _REDUCTION_BARRIER_BYTES if parts > 1 else 0
+    return (parts - 1) * ceil_div(fragments, splits) * FRAGMENT_BYTES + _REDUCTION_BARRIER_BYTES * (parts > 1)
