@@ -117,9 +117,6 @@ sm_90:
     - {m: 4096, n: 8192, k: 8192, route: two_pass, source: measured, us: 424.22, machine: h100,
        config: {block_m: 256, block_n: 128, splits: 1, groups_k: 1, resident: 1, steps: 2, ahead: false, pace: 0, fp8: true,
                 evict: true, batch: 1, staging_threads: 512, share_sm: false, stages: 2}}
-    - {m: 256, n: 8192, k: 8192, precision: a16w4, route: two_pass, source: measured, us: 55.65, machine: h100,
-       config: {block_m: 128, block_n: 128, splits: 1, groups_k: 1, resident: 1, steps: 1, ahead: false, pace: 1300, fp8: true,
-                evict: true, batch: 2, staging_threads: 512, share_sm: true, stages: 5}}
     - {m: 4096, n: 8192, k: 8192, precision: a16w4, route: two_pass, source: measured, us: 725.73, machine: h100,
        config: {block_m: 256, block_n: 128, splits: 1, groups_k: 1, resident: 1, steps: 1, ahead: false, pace: 0, fp8: true,
                 evict: false, batch: 1, staging_threads: 256, share_sm: false, stages: 3}}
@@ -195,7 +192,7 @@ sm_90:
   moe:
     - {m: 16, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 111.1, machine: h100,
        config: {block_m: 16, fp8: true, up_block_n: 64, up_groups_k: 4, up_steps: 2, up_resident: 1,
-                up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 2, down_evict: true,
+                up_evict: true, down_block_n: 64, down_teams: 4, down_steps: 2, down_evict: true,
                 down_turns: 1, down_pace: 1500}}
     - {m: 128, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 263.5, machine: h100,
        config: {block_m: 48, fp8: true, up_block_n: 256, up_groups_k: 1, up_steps: 2, up_resident: 1,
@@ -207,12 +204,12 @@ sm_90:
                 down_turns: 1, shared_sums: true, overlap: true, prepare_sms: 2, late_percent: 7}}
     - {m: 16, n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 75.8, machine: h100,
        config: {block_m: 8, fp8: true, up_block_n: 64, up_groups_k: 2, up_steps: 2, up_resident: 1,
-                up_evict: true, down_block_n: 64, down_teams: 4, down_steps: 4, down_evict: true,
+                up_evict: true, down_block_n: 64, down_teams: 4, down_steps: 2, down_evict: true,
                 down_turns: 1, shared_sums: true}}
     - {m: 128, n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 87.9, machine: h100,
        config: {block_m: 48, fp8: true, up_block_n: 64, up_groups_k: 2, up_steps: 2, up_resident: 1,
                 up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 4, down_evict: true,
-                down_turns: 1, shared_sums: true, overlap: true, prepare_sms: 1, late_percent: 7}}
+                down_turns: 1, shared_sums: true}}
     - {m: 512, n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 146.7, machine: h100,
        config: {block_m: 144, fp8: true, up_block_n: 128, up_groups_k: 1, up_steps: 2, up_resident: 1,
                 up_evict: true, down_block_n: 64, down_teams: 2, down_steps: 2, down_evict: true,
@@ -224,7 +221,7 @@ sm_90:
     - {m: 16, n: 256, k: 7168, experts: 257, top_k: 9, precision: a8w4, route: two_stage,
        source: measured, us: 111.0, machine: h100,
        config: {block_m: 16, fp8: true, up_block_n: 64, up_groups_k: 4, up_steps: 2, up_resident: 1,
-                up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 2, down_evict: true,
+                up_evict: true, down_block_n: 64, down_teams: 4, down_steps: 2, down_evict: true,
                 down_turns: 1, down_pace: 1500}}
     - {m: 128, n: 256, k: 7168, experts: 257, top_k: 9, precision: a8w4, route: two_stage,
        source: measured, us: 267.9, machine: h100,
@@ -239,7 +236,7 @@ sm_90:
     - {m: 16, n: 512, k: 7168, experts: 33, top_k: 9, precision: a8w4, route: two_stage,
        source: measured, us: 76.1, machine: h100,
        config: {block_m: 8, fp8: true, up_block_n: 64, up_groups_k: 2, up_steps: 2, up_resident: 1,
-                up_evict: true, down_block_n: 64, down_teams: 4, down_steps: 4, down_evict: true,
+                up_evict: true, down_block_n: 64, down_teams: 4, down_steps: 2, down_evict: true,
                 down_turns: 1, shared_sums: true}}
     - {m: 128, n: 512, k: 7168, experts: 33, top_k: 9, precision: a8w4, route: two_stage,
        source: measured, us: 92.5, machine: h100,

@@ -72,6 +72,7 @@ struct SplitKReduction {
         if (part != owner_of(i)) send(slot_of(i, part - (part > owner_of(i))), block_of(i), part_of(i));
       }
       SPLITS > 1 ? barrier_wait(arrived(), 0) : sync_threads(1, 32 * WARPS);
+      if (SPLITS > 1) cluster_arrive_relaxed();
     }
     UNROLL for (int i = 0; i < COUNT; i++) {
       if (PARTS > 1 && part != owner_of(i)) continue;
@@ -88,6 +89,8 @@ struct SplitKReduction {
       }
       use(i, total);
     }
+    // A block must not end while its own sends are on their way.
+    if (SPLITS > 1) cluster_wait();
   }
 
   DEVICE void wait_until_open() const {
