@@ -19,6 +19,7 @@ import fp4gemm
 from fp4gemm import MoeProblem
 from fp4gemm.backends.portable.kernels.combine import combine_rows
 from fp4gemm.integrations.vllm.token_layouts import run_batches
+from fp4gemm.ops.moe import eager_moe
 from fp4gemm.tools.bench.glue import SlotSorter
 from fp4gemm.tools.bench.peers import _SWIGLU_IN_CUDA, LIKE_FOR_LIKE, _humming_gemm, peers_here
 from fp4gemm.tools.harness.cases import TOLERANCES, Case
@@ -75,7 +76,7 @@ def batched(precision: str, rows: int, capacity: int, most_rows: int) -> Contest
     x[is_token] = case.x
 
     def moe(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, out: torch.Tensor) -> None:
-        fp4gemm.moe(x, *case.weights, weights, ids, precision=precision, out=out)
+        eager_moe(x, *case.weights, weights, ids, precision=precision, out=out, padding=most_rows // rows)
 
     def ours() -> torch.Tensor:
         run_batches(moe, x, out := torch.empty_like(x), counts, most_rows)

@@ -59,6 +59,15 @@ class MoeProblem:
     expert_map: torch.dtype | None = None
     rotation: int | None = None
     batch_invariant: bool = False
+    # One slot in this many is expected to name an expert of the bank. It steers only the speed.
+    sparsity: int = 1
+    # Each token has one slot. One with no expert is padding, whose row of the output need not be written.
+    padded: bool = False
+
+    @property
+    def load(self) -> float:
+        """The tokens that an expert can expect."""
+        return self.m * self.top_k / (self.experts * self.sparsity)
 
 
 Problem = LinearProblem | MoeProblem
@@ -70,6 +79,8 @@ ANY_DTYPE_AND_ROUNDING: _Supported = {"dtype": (torch.dtype,), "rounding": (Roun
 ANY_BIAS: _Supported = {"bias": _OPTIONAL_TENSOR}
 ANY_MOE_OPERANDS: _Supported = {
     "activation": (SwiGLU,),
+    "sparsity": (int,),
+    "padded": (bool,),
     **dict.fromkeys(("topk_weights", "topk_ids"), (torch.dtype,)),
     **dict.fromkeys(("gate_up_bias", "down_bias", "expert_map"), _OPTIONAL_TENSOR),
 }

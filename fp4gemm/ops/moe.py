@@ -113,6 +113,7 @@ def check_moe(
         checked_bias("down_bias", down_bias, (experts, hidden), x),
         expert_map and checked_dtype("expert_map", expert_map, expert_map.shape, _ID_DTYPES, x.device),
         down.rotation,
+        sparsity=max(expert_map.shape[0] // max(experts, 1), 1) if expert_map else 1,
     )
 
 
@@ -123,10 +124,13 @@ def plan_moe(
     rounding: Rounding,
     activation: Activation,
     batch_invariant: bool,
+    padding: int,
     route: str | Choice | None,
     state: Any,
 ) -> MoeLauncher:
     problem = replace(check_moe(signatures, precision, rounding, activation), batch_invariant=batch_invariant)
+    if padding:
+        problem = replace(problem, sparsity=padding, padded=True)
     device, step = MoeSignatures.of(signatures).x.device, chunk_tokens(problem.top_k)
     return build_in_chunks(problem, step, lambda chunk: build_launcher(chunk, device, route))
 
@@ -147,13 +151,15 @@ def eager_moe(
     batch_invariant: bool = False,
     route: str | Choice | None = None,
     out: torch.Tensor | None = None,
+    padding: int = 0,
 ) -> torch.Tensor:
+    """With `padding`, top-k is 1 and about one token in that many has an expert. The rest may be skipped."""
     check_options(precision, rounding, route, batch_invariant)
     check_activation(activation)
     operands = MoeOperands(x, gate_up, down, topk_weights, topk_ids, gate_up_bias, down_bias, expert_map)
     signatures = moe_signatures(operands)
     launch = plan_moe(
-        signatures, precision, rounding, activation, batch_invariant, route, routing_state(x.device)
+        signatures, precision, rounding, activation, batch_invariant, padding, route, routing_state(x.device)
     )
     if out is None:
         return _run_moe(launch, operands, x.new_empty(x.shape))

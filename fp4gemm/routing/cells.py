@@ -19,7 +19,7 @@ OPTION_NAMES = tuple(
         each.name: 0
         for kind in (LinearProblem, MoeProblem)
         for each in fields(kind)
-        if each.default is not MISSING and each.name != "batch_invariant"
+        if each.default is not MISSING and each.name not in ("batch_invariant", "sparsity", "padded")
     }
 )
 _FLOATS, _IDS = (*ACTIVATION_DTYPES, torch.float32), (torch.int32, torch.int64)

@@ -7,6 +7,7 @@ import torch
 
 import fp4gemm
 from fp4gemm.integrations.vllm.token_layouts import run_batches, run_list
+from fp4gemm.ops.moe import eager_moe
 from tests.contract.cases import assert_accurate, exact_moe, normal, random_layer
 from tests.contract.probes import Allocations, captured
 from tests.contract.routes import on_routes
@@ -24,7 +25,7 @@ class Experts:
         self.banks = [route.put(bank) for bank in self.layer[1:3]]
 
     def __call__(self, x, weights, ids, out, **more):
-        self.route.launch(fp4gemm.moe, x, *self.banks, weights, ids, out=out, **self.options, **more)
+        self.route.launch(eager_moe, x, *self.banks, weights, ids, out=out, **self.options, **more)
 
     def check(self, y, x, weights, ids, **more):
         layer = self.layer._replace(x=x, topk_weights=weights, topk_ids=ids)
@@ -58,7 +59,8 @@ def test_batches_with_any_counts(route, precision, capacity, most_rows):
     experts, shape = Experts(route, precision), (EXPERTS, capacity, HIDDEN)
     x, out = (route.put(torch.zeros(shape, dtype=torch.bfloat16)) for _ in range(2))
     counts = route.put(torch.zeros(EXPERTS, dtype=torch.int32))
-    run = replayable(route, lambda: run_batches(experts, x, out, counts, most_rows))
+    moe = functools.partial(experts, padding=4)
+    run = replayable(route, lambda: run_batches(moe, x, out, counts, most_rows))
     for sizes in steps(route, [3, 0, capacity, 1, 9], [0] * EXPERTS, [most_rows // EXPERTS] * EXPERTS):
         is_token = torch.arange(capacity) < torch.tensor(sizes)[:, None]
         tokens = normal(*shape).where(is_token[..., None], torch.nan)

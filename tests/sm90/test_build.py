@@ -70,6 +70,7 @@ def test_wgmmas_have_their_type_and_overlap(route, operand, tmp_path):
         (dense(513, 5120, 2880, precision="a16w4", dtype=torch.float16), "two_pass"),
         (MoeProblem(8192, 256, 7168, 257, 9, "a16w4", layout="hopper"), None),
         (MoeProblem(8192, 3072, 3584, 28, 8, "a8w4", layout="hopper", activation=KIMI_K3), None),
+        (MoeProblem(8192, 2048, 7168, 32, 1, "a8w4", layout="hopper", sparsity=4, padded=True), None),
     ],
 )
 def test_the_rare_paths_cost_the_largest_tiles_nothing(problem, route, tmp_path):

@@ -157,7 +157,7 @@ def _blas_cost(problem: LinearProblem, target: Target) -> float:
 
 def complete_moe(given: Config, problem: MoeProblem, target: Target) -> Config:
     """A tile holds about an average expert's tokens. A shared expert has many tiles."""
-    load = problem.m * problem.top_k / problem.experts
+    load = problem.load
     block_m = given.get("block_m", 16 if load <= 8 else 32 if load <= 48 else 64 if load <= 160 else 128)
     up = tile_of(block_m, 64, 256, num_stages=4) if block_m <= 32 else tile_of(block_m, 128, 128)
     down = tile_of(block_m, 128, 128, num_warps=4 if block_m <= 32 else 8)

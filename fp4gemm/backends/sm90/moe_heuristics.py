@@ -64,20 +64,20 @@ def _down_kernel(given: Config, problem: MoeProblem, target: Target) -> str:
     if "down_turns" in given or any(given.get(name, off) != off for name, off in SUMS_OPTIONS.items()):
         return "sums"
     turns = _blocks({**given, "down": "sums"}, problem, target)["down_turns"]
-    is_busy = problem.m >= _ROWS_TOKENS and problem.m * problem.top_k >= _ROWS_LOAD * problem.experts
+    is_busy = problem.m >= _ROWS_TOKENS and problem.load >= _ROWS_LOAD
     return "rows" if is_busy or 4 * turns * problem.m * problem.k > _CACHED_SUM_BYTES else "sums"
 
 
 def _blocks(given: Config, problem: MoeProblem, target: Target) -> Config:
     """A tile holds nearly every routed expert's tokens, and is large enough for a shared expert's."""
-    load = problem.m * problem.top_k / problem.experts
-    wanted = min(max(load + 2 * load**0.5, 32 if problem.m <= 256 else 64), problem.m)
+    load = problem.load
+    wanted = min(max(load + 2 * load**0.5, 32 if problem.m <= 256 * problem.sparsity else 64), problem.m)
     block_m = given.get("block_m", smallest_holding(wanted, (8, 16, 32, 48, 64, 96, 128, 144, 160)))
     shared = {"block_m": block_m, "fp8": True}
 
     # Decoding to 16 bits takes as long as the loads do, so it wants every SM, and to run a step ahead.
     decodes_slowly = not (precision_of(problem).quantizes and given.get("fp8", True))
-    active = min(problem.experts, problem.m * problem.top_k)
+    active = min(problem.experts, ceil_div(problem.m * problem.top_k, problem.sparsity))
 
     def gemm_config(gemm: str, blocks: Iterable[Config]) -> Config:
         k, pipeline = (problem.k, gate_up_pipeline) if gemm == "up" else (problem.n, down_pipeline)

@@ -69,7 +69,7 @@ def two_pass_variations(config: Config, problem: LinearProblem, target: Target) 
 
 
 def two_stage_candidates(problem: MoeProblem, target: Target) -> Iterator[Config]:
-    usual_load = problem.m * problem.top_k / problem.experts
+    usual_load = problem.load
     for block_m in 8, 16, 32, 48, 64, 96, 128, 144, 160:
         if min(usual_load, 128) <= block_m <= min(round_up(problem.m, 8), 4 * usual_load + 32):
             yield {"block_m": block_m}

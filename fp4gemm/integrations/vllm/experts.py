@@ -19,6 +19,7 @@ from fp4gemm.integrations.vllm.method import Method, Settings, Startup, add_para
 from fp4gemm.integrations.vllm.modular import dispatched_tokens, make_kernel
 from fp4gemm.integrations.vllm.token_layouts import warm_up_batches
 from fp4gemm.nn.fused_experts import deinterleave
+from fp4gemm.ops.moe import eager_moe
 
 GATE_UP, DOWN = "w13_", "w2_"
 UNFUSE_ADVICE = "set VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS=0"
@@ -162,7 +163,11 @@ class Fp4gemmExpertsMethod(Method, FusedMoEMethodBase):
         expert_map: Tensor | None = None,
     ) -> None:
         """This rank's experts, on the tokens that have reached it."""
-        fp4gemm.moe(
+        moe: Any = fp4gemm.moe
+        if self.moe_kernel.prepare_finalize.activation_format.is_batched:
+            # There is room for every slot of every rank's tokens.
+            moe = functools.partial(eager_moe, padding=self.moe.ep_size)
+        moe(
             x,
             self.weight(layer, GATE_UP),
             self.weight(layer, DOWN),

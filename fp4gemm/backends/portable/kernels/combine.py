@@ -18,10 +18,13 @@ def fp4gemm_combine(
     out: tl.tensor,
     n: tl.constexpr,
     slots: tl.constexpr,
+    padded: tl.constexpr,
 ) -> None:
     column_tiles: tl.constexpr = (n + _COLUMNS - 1) // _COLUMNS
     token = (tl.program_id(0) // column_tiles).to(tl.int64)
     columns = tl.program_id(0) % column_tiles * _COLUMNS + tl.arange(0, _COLUMNS)
+    if padded and tl.load(row_of_slot + token) < 0:
+        return
     total = tl.zeros((_COLUMNS,), tl.float32)
     for choice in tl.range(slots, loop_unroll_factor=min(slots, 16)):
         slot = token * slots + choice
@@ -43,7 +46,13 @@ def combine_rows(
     row_of_slot: torch.Tensor | None = None,
     weights: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
+    padded: bool = False,
 ) -> None:
-    """Each token has `slots` rows: consecutive ones, or those that `row_of_slot` names, where -1 is none."""
+    """Each token has `slots` rows: consecutive ones, or those that `row_of_slot` names, where -1 is none.
+
+    If they are `padded`, each has one slot, and a token with no row is not written.
+    """
     tokens, n = out.shape
-    fp4gemm_combine[(tokens * ceil_div(n, _COLUMNS.value),)](rows, row_of_slot, weights, bias, out, n, slots)
+    fp4gemm_combine[(tokens * ceil_div(n, _COLUMNS.value),)](
+        rows, row_of_slot, weights, bias, out, n, slots, padded
+    )

@@ -125,7 +125,10 @@ def build_moe(problem: MoeProblem, target: Target, **config: Any) -> MoeLauncher
     constants = inter, activation_spec(problem.activation), triton_dtype(problem.dtype), quantizer, down.wgmma
 
     def hidden_of(operands: MoeOperands, slots: SortedSlots) -> torch.Tensor:
-        tokens, bias = prepare_tokens(operands.x, quantizer, up.wgmma), operands.gate_up_bias
+        tokens = prepare_tokens(
+            operands.x, quantizer, up.wgmma, slots.row_of_slot if problem.padded else None
+        )
+        bias = operands.gate_up_bias
         projected = project(problem, tokens, slots.token_of_row, slots, operands.gate_up, bias, up, up_tile)
         hidden = empty_tokens(operands.x, rows, inter, quantizer)
         # Fusing would reach inside `exp`, and move SiLU some ulps away from the other routes'.
@@ -137,7 +140,12 @@ def build_moe(problem: MoeProblem, target: Target, **config: Any) -> MoeLauncher
         hidden = hidden_of(operands, slots)
         results = project(problem, hidden, None, slots, operands.down, operands.down_bias, down, down_tile)
         combine_rows(
-            out, results, problem.top_k, row_of_slot=slots.row_of_slot, weights=operands.topk_weights
+            out,
+            results,
+            problem.top_k,
+            row_of_slot=slots.row_of_slot,
+            weights=operands.topk_weights,
+            padded=problem.padded,
         )
 
     return launch

@@ -131,6 +131,16 @@ DEVICE void sort_slots(const Arguments& args) {
       });
 }
 
+// Whether any of these tokens has an expert here. The whole block calls this.
+DEVICE bool is_routed(const Arguments& args, int first_token, int tokens) {
+  const int end = min(first_token + tokens, int(args.tokens)) * TOP_K;
+  bool found = false;
+  ROLLED for (int slot = first_token * TOP_K + threadIdx.x; slot < end; slot += THREADS) {
+    found |= args.routing.expert_of(slot) >= 0;
+  }
+  return __syncthreads_or(found);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, DOWN_ROWS ? 1024 / THREADS : 0)
     fp4gemm_moe_sort(const __grid_constant__ Arguments args) {
   pdl_wait();
@@ -138,8 +148,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, DOWN_ROWS ? 1024 / THREADS
   if (blockIdx.x < SORTING_BLOCKS) {
     sort_slots(args);
   } else {
+    const int first_token = (blockIdx.x - SORTING_BLOCKS) * (THREADS / ROW_THREADS);
+    if (SPARSE && !is_routed(args, first_token, THREADS / ROW_THREADS)) return;
     // Threads past the last token write it again, with the same bytes.
-    const int token = (blockIdx.x - SORTING_BLOCKS) * (THREADS / ROW_THREADS) + threadIdx.x / ROW_THREADS;
+    const int token = first_token + threadIdx.x / ROW_THREADS;
     prepare_token<ROW_THREADS>(args.x, args.prepared, min(token, int(args.tokens) - 1));
   }
 }

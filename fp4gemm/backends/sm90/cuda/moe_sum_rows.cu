@@ -1,5 +1,5 @@
 // Weights and adds up each token's rows of one slab, in the order of its slots. A thread takes 16 bytes of
-// each.
+// each. Among PADDED tokens a block takes a whole token, so that padding starts few blocks.
 #include "partials.cuh"
 #include "schedule.cuh"
 
@@ -21,15 +21,8 @@ DEVICE float4 quad_of(const Octet& chunk, u32 scale, int quad) {
   return {value(4 * quad), value(4 * quad + 1), value(4 * quad + 2), value(4 * quad + 3)};
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) fp4gemm_moe_sum_rows(const Arguments args) {
+DEVICE void sum_chunk(const Arguments& args, u32 token, u32 column) {
   const Partials& partials = args.partials;
-  const u32 chunks = u32(min(partials.columns, N - partials.first_column)) / CHUNK_COLUMNS;
-  const u32 index = blockIdx.x * THREADS + threadIdx.x;
-  const u32 token = index / chunks, column = index % chunks * CHUNK_COLUMNS;
-  pdl_wait();
-  pdl_launch_dependents();
-  if (token >= args.tokens) return;
-
   float4 totals[QUADS] = {};
   ROLLED for (int first = 0; first < TOP_K; first += SLOTS_AT_ONCE) {
     SlotRow slots[SLOTS_AT_ONCE];
@@ -56,5 +49,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) fp4gemm_moe_sum_rows(const
     *(uint2*)to = low;
   } else {
     __stcs((uint4*)to, {low.x, low.y, high.x, high.y});
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) fp4gemm_moe_sum_rows(const Arguments args) {
+  const u32 chunks = u32(min(args.partials.columns, N - args.partials.first_column)) / CHUNK_COLUMNS;
+  const u32 index = blockIdx.x * THREADS + threadIdx.x;
+  const u32 token = PADDED ? blockIdx.x : index / chunks, column = index % chunks * CHUNK_COLUMNS;
+  pdl_wait();
+  pdl_launch_dependents();
+  if (token >= args.tokens) return;
+  if (!PADDED) return sum_chunk(args, token, column);
+  if (args.slot_rows[token].row < 0) return;
+  ROLLED for (u32 chunk = threadIdx.x; chunk < chunks; chunk += THREADS) {
+    sum_chunk(args, token, chunk * CHUNK_COLUMNS);
   }
 }

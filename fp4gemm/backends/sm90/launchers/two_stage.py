@@ -102,7 +102,8 @@ def _build_rows(
     values = scratch.reserve((4 if fp32 else 2) * rows * columns)
     scales = scratch.reserve(0 if fp32 else rows * columns // _SCALED_COLUMNS)
     down = Launch(specs[0], target.compute_units)
-    sum_rows = Launch(specs[1], ceil_div(problem.m * columns // (4 if fp32 else 8), SUMMING_THREADS))
+    chunks = problem.m * columns // (4 if fp32 else 8)
+    sum_rows = Launch(specs[1], problem.m if problem.padded else ceil_div(chunks, SUMMING_THREADS))
 
     def launch(inputs: DownInputs, routing: Routing, base: int, y: int) -> None:
         for first, end in slabs:

@@ -66,6 +66,7 @@ def _sort_spec(problem: MoeProblem, config: Config, hand_over: Config) -> Kernel
         "BLOCK_M": config["block_m"],
         "EXPERTS": problem.experts,
         "TOP_K": problem.top_k,
+        "SPARSE": problem.sparsity > 1 or problem.padded,
         "OWN_EXPERTS": block.own_experts,
         "INTERLEAVES": config["shared_sums"] and config["block_m"] > _MOST_UNORDERED_TOKENS,
     }
@@ -120,6 +121,7 @@ def _down_specs(problem: MoeProblem, config: Config, hand_over: Config) -> list[
         "DTYPE": problem.dtype,
         "TOP_K": problem.top_k,
         "THREADS": SUMMING_THREADS,
+        "PADDED": problem.padded,
     }
     return [
         pipeline_spec("moe_down_rows", problem, down, 1, **constants, **partials),
