@@ -21,7 +21,6 @@ UNCHECKED = {
     "checkpoints",
     "converting",
     "estimates",
-    "hopper",
     "leaderboards",
     "lora",
     "models",
