@@ -202,7 +202,7 @@ def host(settings: Settings) -> None:
     size, burst, rounds = (64, 2, 3) if settings.tiny else (4096, 100, 31)
     x, dense = random(16, size), random_linear(size, size)
     module, route = MXFP4Linear.from_linear(dense), "direct" if x.is_cuda else None
-    weight, w = dense.weight.detach(), module.weight
+    weight, w = dense.weight.detach(), module.weight.packed
     calls: dict[str, Step] = {
         "F.linear": lambda: F.linear(x, weight),
         "linear a4w4": lambda: fp4gemm.linear(x, w, route=route),

@@ -65,7 +65,7 @@ def lora_step(precision: str) -> tuple[float, float]:
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     if precision != "bf16":
-        fp4gemm.nn.prepare_for_peft(fp4gemm.nn.convert(model, precision=precision, exclude=["lm_head"]))
+        fp4gemm.nn.convert(model, precision=precision)
     model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"), autocast_adapter_dtype=False)
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad])
     tokens, times = torch.randint(config.vocab_size, (2, 2048), device="cuda"), []

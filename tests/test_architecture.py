@@ -36,7 +36,6 @@ LAYERS = [
 TOOL_LAYERS = [{"harness"}, {"estimate"}, {"bench", "tune", "leaderboard"}, {"report"}]
 # Public names that are imported on first use, by a module's `__getattr__`.
 LAZY_NAMES = {("nn", "__init__"): "integrations"}
-LAZY_NAMES |= {("nn", "modules"): "integrations", ("nn", "model_methods"): "integrations"}
 ROUTES = [
     pytest.param(arch, route, id=f"{arch}-{route.form}-{route.name}-{route.op}")
     for arch in NATIVE_BACKENDS

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from fp4gemm.format.layer_weight import restore_weight
 from fp4gemm.format.tensor import MXFP4Tensor
 
-# A rotated weight is saved in format 2, which a reader of format 1 refuses. Any other is saved in format 1.
 FORMAT_VERSIONS = (1, 2)
 
 
@@ -38,10 +38,8 @@ def _reduce_tensor(weight: MXFP4Tensor) -> tuple[Any, ...]:
     else:
         stored = weight.to_packed()
         layout = "prepared" if weight.prepared or weight.layout != "plain" else "plain"
-    if weight.rotation is None:
-        return restore_tensor, (1, *stored, layout)
     return restore_tensor, (2, *stored, (layout, weight.rotation))
 
 
 copyreg.pickle(MXFP4Tensor, _reduce_tensor)
-torch.serialization.add_safe_globals([restore_tensor])
+torch.serialization.add_safe_globals([restore_tensor, restore_weight])

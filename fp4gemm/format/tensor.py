@@ -129,7 +129,7 @@ class MXFP4Tensor:
 
     def with_layout(self, layout: str) -> "MXFP4Tensor":
         """The same values in the named layout, whatever the device."""
-        if layout not in LAYOUTS:
+        if (layout := str(layout)) not in LAYOUTS:
             raise ValueError(f"layout is {layout!r}; it must be one of {', '.join(LAYOUTS)}")
         if layout == self.layout:
             return self
@@ -169,6 +169,7 @@ class MXFP4Tensor:
 
     def copy_(self, source: "MXFP4Tensor") -> "MXFP4Tensor":
         """Takes the values of a weight in any layout. The buffers stay where captured graphs read them."""
+        source = getattr(source, "packed", source)  # a layer's weight
         if not isinstance(source, MXFP4Tensor):
             raise TypeError(f"source is {describe(source)}; it must be an MXFP4Tensor")
         if (source.shape, source.rotation) != (self.shape, self.rotation):

@@ -17,7 +17,7 @@ from fp4gemm.format.tensor import MXFP4Tensor, describe, quantize
 from fp4gemm.nn.calibration.batches import read_batches
 from fp4gemm.nn.calibration.blocks import calibrate
 from fp4gemm.nn.float_layers import counterpart, put_in_place, weights_of
-from fp4gemm.nn.model_methods import give_mxfp4_methods
+from fp4gemm.nn.old_pickles import _refuse_save_pretrained  # noqa: F401
 from fp4gemm.nn.selection import Selection, select
 from fp4gemm.ops.checks import check_options
 
@@ -69,6 +69,7 @@ def convert(
     rotation: int | None = None,
     calibration: Iterable[Any] | None = None,
     exclude: str | Iterable[str] = (),
+    include_head: bool = False,
     device: Device | None = None,
     work_device: Device | None = None,
     progress: Callable[[ConvertedLayer, int], object] | None = None,
@@ -88,6 +89,7 @@ def convert(
             GPTQ rounds the weights so as to keep each layer's outputs, one block of the model at a time.
         exclude: shell-style patterns of modules to leave alone, with all that they contain. A pattern
             matches a whole name or its last dotted parts. One that matches nothing is an error.
+        include_head: convert the output layer too, which costs the most accuracy.
         device: where each layer is quantised and the model ends up, so that a model which fits a GPU only
             in MXFP4 can be converted there. By default every layer stays where it is.
         work_device: where to quantise, if not on `device`. It need hold only one block.
@@ -98,7 +100,7 @@ def convert(
         raise TypeError(f"model is {describe(model)}; it must be a torch.nn.Module")
     check_options(precision, rounding, None)
     check_rotation(rotation)
-    selection = select(model, exclude)
+    selection = select(model, exclude, include_head=include_head)
     names_of = {names[0]: names for names in selection.layers}
     if "" in names_of and device is None:
         device = weights_of(model)[0].device
@@ -111,19 +113,20 @@ def convert(
             model, list(names_of), batches, rounding, rotation, device, work_device, report.uncalibrated
         )
 
+    # Such as diffusers', which would fill the layers whose keys it misses with random numbers.
+    has_foreign_loader = hasattr(model, "save_pretrained") and not hasattr(model, "base_model_prefix")
     with ExitStack() as stack:
         if progress is None and batches is not None:
             progress = _progress_bar(stack)
         for name, packed in stack.enter_context(closing(results)):
             layer = model.get_submodule(name)
             report.converted.append(summarise(name, map(measure, weights_of(layer), packed)))
-            model = put_in_place(model, names_of[name], counterpart(layer, packed, precision, rounding))
-            del layer
+            layer = counterpart(layer, packed, precision, rounding)
+            layer.stops_float_loaders = has_foreign_loader
+            model = put_in_place(model, names_of[name], layer)
             if progress is not None:
                 progress(report.converted[-1], len(names_of))
     _warn(_ROUNDED, report.uncalibrated)
-    if names_of:
-        give_mxfp4_methods(model)
     model.conversion_report = report  # type: ignore[assignment]
     return model if device is None else model.to(device)
 
@@ -179,16 +182,9 @@ def _progress_bar(stack: ExitStack) -> Callable[[ConvertedLayer, int], None]:
     return lambda layer, total: bar.update(task, advance=1, total=total)
 
 
-def _refuse_save_pretrained(*arguments: object, **options: object) -> None:
-    """Models pickled by earlier releases have this as their `save_pretrained`."""
-    raise TypeError(
-        "save_pretrained cannot write this model's MXFP4 layers; use fp4gemm.nn.save(model, folder)"
-    )
-
-
 def _warn(sentence: str, reasons: dict[str, str]) -> None:
     if reasons:
-        warnings.warn("\n".join(["fp4gemm.nn.convert:", *_reason_lines(sentence, reasons)]), stacklevel=4)
+        warnings.warn("\n".join(["fp4gemm.nn.convert:", *_reason_lines(sentence, reasons)]), stacklevel=5)
 
 
 def _reason_lines(sentence: str, reasons: dict[str, str]) -> list[str]:

@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fp4gemm.format.rounding import Rounding
 from fp4gemm.format.tensor import MXFP4Tensor
+from fp4gemm.format.weight_store import Order
+from fp4gemm.nn.float_forms import Conv1DAsLinear, FloatForm
 from fp4gemm.nn.fused_experts import (
     activation_of,
     bank_names,
@@ -24,7 +27,7 @@ def is_plain_linear(module: nn.Module) -> bool:
     """Whether it computes what `nn.Linear` does, and nothing else. A subclass may do anything."""
     kind = type(module)
     ours = kind.__module__.startswith("transformers.") and kind.__name__ in ("Conv1D", "FalconLinear")
-    return kind is nn.Linear or ours
+    return kind in (nn.Linear, Conv1DAsLinear) or ours
 
 
 def weight_names(layer: nn.Module) -> tuple[str, ...]:
@@ -67,7 +70,7 @@ def counterpart(
         )
     else:
         result = MXFP4Linear(packed[0], layer.bias, precision=precision, rounding=rounding)
-    result.weight_dtype = weights_of(layer)[0].dtype
+    remember_form(result, layer, weights_of(layer)[0].dtype)
     result.train(layer.training)
     if hook := getattr(layer, "_hf_hook", None):
         # With a device_map, accelerate's hook brings the layer's input to its GPU.
@@ -75,6 +78,18 @@ def counterpart(
 
         add_hook_to_module(result, hook)
     return result
+
+
+def remember_form(packed: Any, layer: nn.Module, dtype: torch.dtype | None = None) -> None:
+    """Tells an MXFP4 module which float one it stands for."""
+    if isinstance(packed, MXFP4Experts):
+        packed.float_form = FloatForm.of(layer)
+        packed.float_order = Order(is_interleaved(layer), is_transposed(layer))
+    else:
+        is_conv1d = type(layer).__name__ == "Conv1D"
+        packed.float_form = FloatForm(Conv1DAsLinear if is_conv1d else type(layer), {}, {})
+    for name, weight in packed.weights().items():
+        packed.hold(name, weight, dtype)
 
 
 def put_in_place(model: nn.Module, names: Sequence[str], layer: PackedModule) -> nn.Module:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fp4gemm.activation import Activation, GeGLU, ReLU2, SwiGLU
+from fp4gemm.format.weight_store import interleave
 from fp4gemm.reference import apply_activation
 
 # What checkpoints call one expert's gate, up and down projections.
@@ -13,8 +14,9 @@ EXPERT_NAMINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"), ("f
 
 
 def is_fused_experts(module: torch.nn.Module) -> bool:
+    """In floats: `MXFP4Experts` has these parameters too."""
     down = getattr(module, "down_proj", None)
-    return isinstance(down, Tensor) and down.dim() == 3
+    return isinstance(down, Tensor) and down.dim() == 3 and not hasattr(module, "runs_packed")
 
 
 def weighs_input(experts: torch.nn.Module) -> bool:
@@ -67,11 +69,6 @@ def activation_of(experts: Any) -> Activation | None:
         if torch.allclose(apply_activation(probe, candidate), expected, rtol=1e-4, atol=1e-4):
             return candidate
     return None
-
-
-def interleave(rows: Tensor) -> Tensor:
-    """[E, 2 * I, ...] with the gate rows first -> gate and up rows in turn, as GPT-OSS has them."""
-    return rows.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2).contiguous()
 
 
 def deinterleave(rows: Tensor) -> Tensor:

@@ -5,9 +5,13 @@ from typing import Any
 from torch import Tensor
 from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
 
+from fp4gemm.nn.modules import MXFP4Experts
+
 
 class MXFP4Llama4Moe(Llama4TextMoe):
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        if not isinstance(self.experts, MXFP4Experts):  # floats again, or under an adapter
+            return super().forward(hidden_states)
         x = hidden_states.reshape(-1, self.hidden_dim)
         scores, logits = self.router(x)
         weights, ids = scores.topk(self.top_k)

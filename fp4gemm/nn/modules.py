@@ -1,28 +1,31 @@
 """The MXFP4 counterparts of `nn.Linear` and of transformers' expert modules."""
 
-import functools
-import importlib
+from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fp4gemm.activation import PLAIN_SWIGLU, Activation
+from fp4gemm.format.layer_weight import LayerWeight
 from fp4gemm.format.rounding import DEFAULT_ROUNDING, Rounding
 from fp4gemm.format.tensor import MXFP4Tensor, describe, quantize
-from fp4gemm.nn.layer_weight import LayerWeight
+from fp4gemm.format.weight_store import Order
+from fp4gemm.nn.float_forms import FloatForm
+from fp4gemm.nn.fused_experts import interleave
 from fp4gemm.nn.packed import PackedModule
-from fp4gemm.ops.checks import check_activation, weight_signature_of
+from fp4gemm.ops.checks import check_activation
 from fp4gemm.ops.public import linear, moe
 
 
-class MXFP4Linear(PackedModule):
+class MXFP4Linear(PackedModule, nn.Linear):  # type: ignore[misc]
     """`fp4gemm.linear` as a module. A float32 input is computed in bfloat16 and returned as float32.
 
     Its state dict holds `weight_blocks` [N, K/2], `weight_scales` [N, K/32] and `bias`.
     """
 
-    bias: torch.nn.Parameter | None
+    weight: LayerWeight  # type: ignore[assignment]
+    float_form = FloatForm(nn.Linear, {}, {})
 
     def __init__(
         self,
@@ -32,54 +35,53 @@ class MXFP4Linear(PackedModule):
         precision: str = "a16w4",
         rounding: Rounding = DEFAULT_ROUNDING,
     ) -> None:
-        super().__init__(precision, rounding, weight=weight)
+        super().__init__(precision, rounding)
+        self.hold("weight", weight)
         if len(weight.shape) != 2:
             raise ValueError(f"weight has shape {list(weight.shape)}; it must be one matrix, [N, K]")
         self._adopt_bias("bias", bias, weight)
-        _watch_for_adapters()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        _watch_for_adapters()
 
     @classmethod
     def from_linear(
         cls,
-        layer: torch.nn.Linear,
+        layer: nn.Linear,
         *,
         precision: str = "a16w4",
         rounding: Rounding = DEFAULT_ROUNDING,
         rotation: int | None = None,
     ) -> Self:
         """Quantises the layer's weight and shares its bias."""
-        if not isinstance(layer, torch.nn.Linear) or isinstance(layer, MXFP4Linear):
+        if not isinstance(layer, nn.Linear) or isinstance(layer, MXFP4Linear):
             raise TypeError(f"layer is {describe(layer)}; it must be a torch.nn.Linear in floats")
         weight = quantize(layer.weight, rounding=rounding, rotation=rotation)
         result = cls(weight, layer.bias, precision=precision, rounding=rounding)
-        result.weight_dtype = layer.weight.dtype
+        result.hold("weight", result.held("weight"), layer.weight.dtype)
         return result
 
-    @property
-    def weight(self) -> LayerWeight:
-        w = self.held("weight")
-        return LayerWeight(w.data, w.scales, w.shape, w.layout, True, w.rotation, self.weight_dtype)
-
-    @weight.setter
-    def weight(self, weight: MXFP4Tensor) -> None:
-        if weight_signature_of("weight", weight)[0] != self.weight.shape:
-            raise ValueError(f"weight has shape {list(weight.shape)}; it must be {list(self.weight.shape)}")
-        self.hold("weight", weight)
+    def __setattr__(self, name: str, value: Any) -> None:
+        # transformers and diffusers set a size to what it is.
+        if name not in ("in_features", "out_features") or value != getattr(self, name):
+            super().__setattr__(name, value)
 
     @property
-    def in_features(self) -> int:
-        return self.weight.shape[1]
+    def in_features(self) -> int:  # type: ignore[override]
+        return self._slots["weight"].shape[1]
 
     @property
-    def out_features(self) -> int:
-        return self.weight.shape[0]
+    def out_features(self) -> int:  # type: ignore[override]
+        return self._slots["weight"].shape[0]
+
+    def float_parameters(
+        self, given: Mapping[str, Tensor], for_good: bool = False
+    ) -> dict[str, Tensor | None]:
+        return {**self.float_weights(given), "bias": self.bias}
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.compute(input) if self.collective is None else self.collective(self.compute, input)
+        compute = self.compute if self.runs_packed() else self._in_floats
+        return compute(input) if self.collective is None else self.collective(compute, input)
+
+    def _in_floats(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, self.weight, self.bias)
 
     def compute(self, x: Tensor) -> Tensor:
         if autocast := _autocast_dtype(x):
@@ -102,10 +104,11 @@ class MXFP4Experts(PackedModule):
     Its state dict holds `gate_up_blocks`, `gate_up_scales`, `gate_up_bias` and the same three for `down`.
     """
 
-    gate_up_bias: torch.nn.Parameter | None
-    down_bias: torch.nn.Parameter | None
+    gate_up_bias: nn.Parameter | None
+    down_bias: nn.Parameter | None
     expert_map: Tensor | None
     weigh_input = False
+    float_order = Order()
 
     def __init__(
         self,
@@ -119,8 +122,11 @@ class MXFP4Experts(PackedModule):
         precision: str = "a16w4",
         rounding: Rounding = DEFAULT_ROUNDING,
     ) -> None:
-        super().__init__(precision, rounding, gate_up=gate_up, down=down)
+        super().__init__(precision, rounding)
         check_activation(activation)
+        self.activation, self.weigh_input = activation, weigh_input
+        self.hold("gate_up", gate_up)
+        self.hold("down", down)
         rows = activation.projections * down.shape[-1]
         if len(down.shape) != 3 or gate_up.shape != (down.shape[0], rows, down.shape[1]):
             raise ValueError(
@@ -131,15 +137,33 @@ class MXFP4Experts(PackedModule):
             raise ValueError(
                 f"gate_up has rotation={gate_up.rotation} and down rotation={down.rotation}; they must agree"
             )
-        self.activation, self.weigh_input = activation, weigh_input
         self._adopt_bias("gate_up_bias", gate_up_bias, gate_up)
         self._adopt_bias("down_bias", down_bias, down)
         self.register_buffer("expert_map", None, persistent=False)
-        _watch_for_adapters()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        _watch_for_adapters()
+    @property
+    def is_transposed(self) -> bool:
+        """Whether `gate_up_proj` and `down_proj` are [E, K, N], as PEFT asks. Llama 4's do not say."""
+        return self.float_order.transposed and not self.weigh_input
+
+    def parameter_of(self, name: str) -> tuple[str, Order]:
+        if name == "down":
+            return "down_proj", self.float_order._replace(interleaved=False)
+        return "gate_up_proj" if self.activation.projections == 2 else "up_proj", self.float_order
+
+    def float_parameters(
+        self, given: Mapping[str, Tensor], for_good: bool = False
+    ) -> dict[str, Tensor | None]:
+        parameters: dict[str, Any] = self.float_weights(given)
+        for name, bias in ("gate_up", self.gate_up_bias), ("down", self.down_bias):
+            parameter, order = self.parameter_of(name)
+            if bias is not None and order.interleaved:
+                if for_good:
+                    bias.data = interleave(bias.data)
+                parameters[f"{parameter}_bias"] = bias if for_good else interleave(bias)
+            elif bias is not None:
+                parameters[f"{parameter}_bias"] = bias
+        return parameters
 
     @property
     def gate_up(self) -> MXFP4Tensor:
@@ -154,9 +178,19 @@ class MXFP4Experts(PackedModule):
         """How many experts ids may name, those on other ranks included."""
         return self.down.shape[0] if self.expert_map is None else len(self.expert_map)
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor, top_k_index: Any = None, top_k_weights: Any = None) -> Tensor:
         inputs = hidden_states, top_k_index, top_k_weights
+        if top_k_index is None or not self.runs_packed():
+            return self._in_floats(*(each for each in inputs if each is not None))
         return self.compute(*inputs) if self.collective is None else self.collective(self.compute, *inputs)
+
+    def _in_floats(self, *inputs: Tensor) -> Tensor:
+        """PEFT adds an adapter to a whole bank for one call. Llama 4 then calls with no ids, as in floats."""
+        if self.float_form is None or self.collective is not None:
+            raise TypeError(
+                "these experts run only on their MXFP4 weights, with top_k_index and top_k_weights"
+            )
+        return self.float_form.build(self.float_parameters({})).forward(*inputs)
 
     def compute(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:  # type: ignore[override]
         if x.dtype == torch.float32:
@@ -197,19 +231,3 @@ def bias_for(x: Tensor, bias: Tensor | None) -> Tensor | None:
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:
     kind = "cuda" if x.is_cuda else "cpu"
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-
-
-@functools.cache
-def _watch_for_adapters() -> None:
-    """PEFT has no registry for another library's layers, so torch tells us when it wraps one of ours."""
-
-    def on_new_child(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
-        by_peft = type(parent).__module__.startswith("peft.")
-        if (
-            by_peft
-            and child is not None
-            and any(isinstance(module, PackedModule) for module in child.modules())
-        ):
-            importlib.import_module("fp4gemm.integrations.peft").adapt(parent, child)
-
-    torch.nn.modules.module.register_module_module_registration_hook(on_new_child)

@@ -30,9 +30,10 @@ class Selection(NamedTuple):
     other_weights: dict[str, str]  # modules that hold a matrix, but are no linear layer or experts
 
 
-def select(model: nn.Module, exclude: str | Iterable[str]) -> Selection:
+def select(model: nn.Module, exclude: str | Iterable[str], *, include_head: bool = False) -> Selection:
     modules = dict(model.named_modules(remove_duplicate=False))
     patterns = excluded_modules(modules, [exclude] if isinstance(exclude, str) else exclude)
+    heads = () if include_head else tuple(f"{name}." for name in head_names(model))
     names_of: dict[nn.Module, list[str]] = defaultdict(list)
     owners: dict[int, dict[nn.Module, str]] = defaultdict(dict)
     for name, module in modules.items():
@@ -57,6 +58,8 @@ def select(model: nn.Module, exclude: str | Iterable[str]) -> Selection:
             found.other_weights[name] = kind
         elif hits := [patterns[each] for each in names if each in patterns]:
             found.excluded[name] = f"excluded by {hits[0]!r}"
+        elif any(f"{each}.".startswith(heads) for each in names):
+            found.excluded[name] = "excluded as the output layer, which include_head converts"
         elif not is_layer:
             found.refused[name] = f"it is a {type(module).__name__}, which has no MXFP4 counterpart"
         elif reason := _why_not_here(name, modules) or _why_not(module, owners):
@@ -66,13 +69,19 @@ def select(model: nn.Module, exclude: str | Iterable[str]) -> Selection:
     return found
 
 
-def head_names(model: Any) -> list[str]:
-    """A transformers model's output layer: its vocabulary's, or else its task's."""
-    head = model.get_output_embeddings()
-    if head is None and model.base_model is not model:
-        head = list(model.children())[-1]
-        head = None if head is model.base_model else head
-    return [name for name, module in model.named_modules() if module is head]
+def head_names(model: nn.Module) -> list[str]:
+    """The output layers: a language model's for its vocabulary, or else all that a task adds to its base."""
+    heads: list[Any] = []
+    for module in model.modules():
+        if not hasattr(type(module), "get_output_embeddings"):
+            heads.append(module._modules.get("lm_head"))
+            continue
+        task: Any = module
+        if (head := task.get_output_embeddings()) is not None:
+            heads += head if isinstance(head, list | tuple) else [head]
+        elif task.base_model is not task:
+            heads += [child for child in task.children() if child is not task.base_model]
+    return [name for name, module in model.named_modules() if any(module is head for head in heads)]
 
 
 def why_no_counterpart(module: nn.Module) -> str | None:

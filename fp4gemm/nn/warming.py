@@ -65,7 +65,7 @@ def _watch(
 
 
 def _one_token(layer: Layer, like: list[Tensor]) -> list[Tensor]:
-    weight = layer.weight if isinstance(layer, MXFP4Linear) else layer.gate_up
+    weight = next(iter(layer.weights().values()))
     dtype = torch.bfloat16 if like[0].dtype == torch.float32 else like[0].dtype
     x = torch.zeros(1, weight.shape[-1], dtype=dtype, device=weight.device)
     return [x, *(x.new_zeros(1, slots.shape[-1], dtype=slots.dtype) for slots in like[1:])]

@@ -252,6 +252,16 @@ def _differentiate_moe(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *wanted, *[None] * 14
 
 
+def _dequantize(
+    data: Tensor, scales: Tensor, shape: Sequence[int], layout: str, rotation: int | None, dtype: torch.dtype
+) -> Tensor:
+    return MXFP4Tensor(data, scales, torch.Size(shape), layout, rotation=rotation).dequantize(dtype)
+
+
+def _fake_dequantize(data: Tensor, scales: Any, shape: Sequence[int], *options: Any) -> Tensor:
+    return data.new_empty(shape, dtype=options[-1])
+
+
 def _define(name: str, run: Any, fake: Any, schema: str | None = None) -> Any:
     op = torch.library.custom_op(f"fp4gemm::{name}", run, mutates_args=(), schema=schema)
     op.register_fake(fake)
@@ -259,6 +269,7 @@ def _define(name: str, run: Any, fake: Any, schema: str | None = None) -> Any:
 
 
 _define("linear", _linear, _fake_linear).register_autograd(_differentiate_linear, setup_context=_save_linear)
+_define("dequantize", _dequantize, _fake_dequantize)
 _define("linear_backward", _linear_backward, _fake_linear_backward)
 _define("moe", _moe, _fake_moe, f"({_MOE_ARGUMENTS}) -> Tensor").register_autograd(
     _differentiate_moe, setup_context=_save_moe

@@ -43,6 +43,8 @@ def linear(
         route: a route's name or a `Choice`, in place of the router's pick.
         out: where to write the result, in place of a new tensor.
     """
+    if type(w) is not MXFP4Tensor:
+        w = getattr(w, "packed", w)  # a layer's weight
     if _needs_dispatcher(x, bias, out):
         return dispatched_linear(x, w, bias, precision, rounding, batch_invariant, route, out)
     return eager_linear(

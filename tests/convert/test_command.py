@@ -28,7 +28,7 @@ PACKAGE = "fp4gemm.integrations.transformers.converting"
         ("--format gpt-oss", {"exclude": ["lm_head", "self_attn"]}, "mxfp4"),
         (
             "--precision a4w4 --include-head --exclude layers.0 --format compressed-tensors",
-            {"precision": "a4w4", "exclude": "layers.0"},
+            {"precision": "a4w4", "exclude": "layers.0", "include_head": True},
             "compressed-tensors",
         ),
     ],

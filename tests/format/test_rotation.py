@@ -1,5 +1,4 @@
 import copy
-import copyreg
 import io
 
 import pytest
@@ -73,14 +72,6 @@ def test_the_weight_carries_it(change):
     w = fp4gemm.quantize(torch.randn(32, 128), rotation=32)
     assert change(w).rotation == 32
     assert torch.equal(change(w).dequantize(), w.dequantize())
-
-
-@pytest.mark.parametrize(("rotation", "version"), [(None, 1), (32, 2)])
-def test_only_a_rotated_weight_is_saved_in_a_format_that_older_readers_refuse(rotation, version):
-    _, arguments = copyreg.dispatch_table[MXFP4Tensor](
-        fp4gemm.quantize(torch.randn(4, 32), rotation=rotation)
-    )
-    assert (len(arguments), arguments[0]) == (4, version)
 
 
 @pytest.mark.parametrize("rotation", [0, 16, 64, True, 32.0, "32"])

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fp4gemm.nn import MXFP4Experts, MXFP4Linear
-from tests.nn.tiny_models import logits
+from tests.nn.tiny_models import TOKENS, logits
 
 
 def settings(model):
@@ -17,7 +17,8 @@ def settings(model):
 def assert_same(loaded, model):
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert settings(loaded) == settings(model)
-    assert torch.equal(logits(loaded), logits(model))
+    tokens = TOKENS % model.config.get_text_config().vocab_size
+    assert torch.equal(logits(loaded, tokens), logits(model, tokens))
 
 
 def contents(folder):

@@ -45,4 +45,6 @@ def inputs_for(layer, tokens=5):
 
 
 def addresses(module):
-    return [tensor.data_ptr() for tensor in (*module.buffers(), *module.parameters())]
+    return [
+        tensor.data_ptr() for tensor in (*module.buffers(), *module.parameters()) if tensor.element_size()
+    ]

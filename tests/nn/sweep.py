@@ -1,4 +1,5 @@
-"""Takes a tiny model of every type that transformers has through every door.
+"""Takes a tiny model of every type that transformers has through every door, and gives each default
+checkpoint to transformers' own loader.
 
     python -m tests.nn.sweep [TYPE ...]
 
@@ -19,10 +20,12 @@ from pathlib import Path
 import torch
 import transformers
 
+from fp4gemm.integrations.transformers.checkpoints.describing import GUARD
 from fp4gemm.nn import Fp4GemmConfig, convert, load, save
-from fp4gemm.nn.selection import head_names
 from tests.nn.any_model import TASKS, any_model, inputs_of, logits_of, runs
 from tests.nn.tiny_models import rounded, typical_error
+
+os.environ.setdefault("QUARK_DISABLE_COMPILE", "1")
 
 
 def twin_of(original, model):
@@ -41,8 +44,8 @@ def twin_of(original, model):
 
 
 def check(original, task, inputs, folder):
-    """Returns the converted model."""
-    model = convert(copy.deepcopy(original), exclude=head_names(original))
+    """Returns the converted model, and what transformers' own loader made of its checkpoint."""
+    model = convert(copy.deepcopy(original))
     report = model.conversion_report
     told = report.skipped.keys() | report.other_weights.keys()
     for name, module in model.named_modules():
@@ -51,15 +54,34 @@ def check(original, task, inputs, folder):
                 f"{name} is not reported"
             )
     if not report.converted:
-        return model
+        return model, None
 
     ours, twin = logits_of(model, inputs), logits_of(twin_of(original, model), inputs)
     error, effect = typical_error(ours, twin), typical_error(logits_of(original, inputs), twin)
     assert error <= max(0.02, effect / 3), f"{error:.1%} from its twin, and rounding costs {effect:.1%}"
 
+    floats = copy.deepcopy(model).dequantize()
+    assert torch.equal(logits_of(floats, inputs), twin), "it differs from its twin once dequantised"
+
     save(model, folder / "saved")
     loaded = load(folder / "saved")
     assert_same_weights(loaded, model)
+    stock = stock_verdict(TASKS[task][1], folder / "saved", inputs, ours, max(0.02, effect / 3))
+    check_doors(original, model, loaded, task, inputs, folder)
+    return model, stock
+
+
+def stock_verdict(auto, folder, inputs, expected, tolerance):
+    try:
+        theirs = logits_of(auto.from_pretrained(folder), inputs)
+    except Exception as error:
+        return "stops with our message" if GUARD in str(error) else "stops with its own"
+    error = typical_error(theirs, expected)
+    assert error <= tolerance, f"stock transformers runs it {error:.1%} off"
+    return "matches"
+
+
+def check_doors(original, model, loaded, task, inputs, folder):
     # transformers gives a loaded model some other dtypes than a new one, so compare loaded with loaded.
     auto = TASKS[task][1]
     try:
@@ -68,21 +90,19 @@ def check(original, task, inputs, folder):
     except Exception:
         floats = None
     if floats is None or found["missing_keys"]:  # transformers cannot read back its own float checkpoint
-        assert typical_error(logits_of(loaded, inputs), ours) < 0.02
-        return model
+        assert typical_error(logits_of(loaded, inputs), logits_of(model, inputs)) < 0.02
+        return
     if not runs(floats, inputs):
-        return model
-    expected = logits_of(convert(floats, exclude=head_names(floats)), inputs)
+        return
+    expected = logits_of(convert(floats), inputs)
     assert torch.equal(logits_of(loaded, inputs), expected), "it differs once saved and loaded"
     direct = auto.from_pretrained(folder / "floats", quantization_config=Fp4GemmConfig())
     assert_same_weights(direct, floats)
-    # Some models take another path when transformers tells them that they are quantised.
-    assert typical_error(logits_of(direct, inputs), expected) < 0.02, "it differs when quantised on load"
+    assert torch.equal(logits_of(direct, inputs), expected), "it differs when quantised on load"
     direct.save_pretrained(folder / "again")
     assert torch.equal(logits_of(load(folder / "again"), inputs), expected), (
         "it differs after save_pretrained"
     )
-    return model
 
 
 def assert_same_weights(loaded, model):
@@ -104,14 +124,15 @@ def outcome(model_type, task):
         return "not built", repr(error)[:100]
     try:
         with tempfile.TemporaryDirectory() as folder:
-            report = check(original, task, inputs, Path(folder)).conversion_report
+            model, stock = check(original, task, inputs, Path(folder))
+        report = model.conversion_report
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         return "FAILED", f"{error!r:.300} at {Path(place.filename).name}:{place.lineno}"
     reasons = {
         reason.partition(" with ")[0] for reason in report.skipped.values() if "excluded" not in reason
     }
-    verdict = "passed with an image" if "pixel_values" in inputs else "passed"
+    verdict = f"passed{' with an image' * ('pixel_values' in inputs)}; stock transformers {stock}"
     return verdict if report.converted else "nothing to convert", "; ".join(sorted(reasons))
 
 
@@ -126,7 +147,7 @@ def main(wanted):
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    outcome("mixtral", "causal")  # imports, once, what every forked process would
+    outcome("llama", "causal")  # imports, once, what every forked process would
     cases = [
         (name, task) for task, (names, _) in TASKS.items() for name in names if not wanted or name in wanted
     ]
@@ -135,7 +156,7 @@ def main(wanted):
         int(os.environ.get("JOBS", 1)), maxtasksperchild=20
     ) as pool:
         for (name, task), (verdict, detail) in pool.imap(_limited, cases):
-            print(f"{verdict:21}{name} ({task}) {detail}", flush=True)
+            print(f"{name} ({task}): {verdict}. {detail}", flush=True)
             counts[verdict] += 1
             built |= {name} if verdict != "not built" else set()
     print(

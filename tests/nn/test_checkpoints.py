@@ -44,7 +44,7 @@ def model():
     ],
 )
 def test_a_model_comes_back_byte_for_byte(family, precision, exclude, format, method, tmp_path):
-    model = convert(tiny(family), precision=precision, exclude=exclude)
+    model = convert(tiny(family), precision=precision, exclude=exclude, include_head=True)
     model.generation_config.max_new_tokens = 7
     save(model, tmp_path / "first", format=format, max_shard_size=20_000)
     assert len(list(tmp_path.glob("first/*.safetensors"))) > 1

@@ -21,8 +21,8 @@ def converted(model):
 def test_models_match_their_dequantised_twins(family):
     model = tiny(family)
     original = logits(model)
-    model, twin = convert_with_twin(model)
-    assert not [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    model, twin = convert_with_twin(model, include_head=True)
+    assert not [name for name, module in model.named_modules() if type(module) is nn.Linear]
     assert isinstance(model.model.layers[1].mlp.experts, MXFP4Experts)
     assert typical_error(logits(model), logits(twin)) < 0.03 < 0.15 < typical_error(original, logits(twin))
     assert model.generate(TOKENS, min_new_tokens=3, max_new_tokens=3).shape == (2, 19)
@@ -80,7 +80,7 @@ def test_gradients_reach_the_embeddings_as_in_the_twin():
     ],
 )
 def test_exclusion_patterns(exclude, left):
-    model = convert(tiny("gpt_oss"), exclude=exclude)
+    model = convert(tiny("gpt_oss"), exclude=exclude, include_head=True)
     report = model.conversion_report
     assert (len(report.skipped), len(report.converted)) == (left, 11 - left)
     assert all(reason.startswith("excluded by") for reason in report.skipped.values())
@@ -171,7 +171,7 @@ def test_a_layer_used_twice_stays_one_layer():
 
 
 def test_a_second_call_converts_the_rest_in_another_precision():
-    model = convert(tiny("qwen3_moe"), exclude="experts")
+    model = convert(tiny("qwen3_moe"), exclude="experts", include_head=True)
     convert(model, precision="a4w4", rounding=fp4gemm.Rounding(scale="floor"))
     assert converted(model) == [f"model.layers.{i}.mlp.experts" for i in range(2)]
     assert (model.lm_head.precision, model.model.layers[0].mlp.experts.precision) == ("a16w4", "a4w4")

@@ -124,6 +124,7 @@ def test_a_compiled_call_keeps_its_options(route, monkeypatch):
         custom, "eager_linear", lambda x, w, bias, **options: received.update(options) or x + 1
     )
     options = {"precision": "a16w4", "rounding": Rounding(scale="rceil", ties="away"), "route": route}
+    options["batch_invariant"] = route is None
     compiled = torch.compile(fp4gemm.linear, fullgraph=True, dynamic=True, backend="eager")
     compiled(half(2, 32), fp4gemm.quantize(torch.randn(32, 32)), **options)
     assert received == options

@@ -32,7 +32,7 @@ def test_it_gives_what_convert_gives_and_saves_as_usual(family, options, tmp_pat
     tiny(family).save_pretrained(tmp_path / "floats")
     stored = (tmp_path / "floats/model.safetensors").read_bytes()
     floats = AutoModelForCausalLM.from_pretrained(tmp_path / "floats")
-    expected = convert(floats, **options | {"exclude": [*options.get("exclude", ()), "lm_head"]})
+    expected = convert(floats, **options)
     model = AutoModelForCausalLM.from_pretrained(
         tmp_path / "floats", quantization_config=Fp4GemmConfig(**options)
     )
@@ -74,7 +74,7 @@ def test_the_head_is_converted_when_asked_unless_it_is_tied(family, converted, t
         tmp_path, quantization_config=Fp4GemmConfig(include_head=True)
     )
     assert isinstance(model.lm_head, MXFP4Linear) == converted
-    assert_same(model, convert(AutoModelForCausalLM.from_pretrained(tmp_path)))
+    assert_same(model, convert(AutoModelForCausalLM.from_pretrained(tmp_path), include_head=True))
 
 
 def test_a_new_task_head_stays_trainable(tmp_path):
@@ -82,8 +82,8 @@ def test_a_new_task_head_stays_trainable(tmp_path):
     auto = transformers.AutoModelForSequenceClassification
     quantised = auto.from_pretrained(tmp_path, quantization_config=Fp4GemmConfig(include_head=True))
     assert "lacks it" in quantised.conversion_report.skipped["score"]
-    save(convert(tiny("llama"), exclude="lm_head"), tmp_path)
-    for model in quantised, auto.from_pretrained(tmp_path, config=load_config(tmp_path)):
+    save(convert(tiny("llama")), folder := tmp_path / "mxfp4")
+    for model in quantised, auto.from_pretrained(folder, config=load_config(folder)):
         assert model.score.weight.requires_grad and isinstance(model.model.layers[0].mlp.up_proj, MXFP4Linear)
 
 

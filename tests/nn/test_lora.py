@@ -4,11 +4,13 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import fp4gemm
-from fp4gemm.nn import MXFP4Linear, convert, load, prepare_for_peft, save
-from tests.nn.folders import assert_same
+from fp4gemm.nn import MXFP4Linear, convert, load, save
+from fp4gemm.nn.packed import PackedModule
+from tests.nn.any_model import any_model
 from tests.nn.layers import half, random_linear, relative
 from tests.nn.tiny_models import TOKENS, convert_with_twin, logits, tiny, typical_error
 
@@ -20,7 +22,7 @@ def with_lora(model, **options):
     config = peft.LoraConfig(
         **{"r": 32, "target_modules": "all-linear", "init_lora_weights": False} | options
     )
-    return peft.get_peft_model(prepare_for_peft(model), config)
+    return peft.get_peft_model(model, config)
 
 
 def train(model, folder, steps, resume=None):
@@ -64,8 +66,7 @@ def test_trainer_saves_and_resumes_and_the_adapter_loads(door, tmp_path):
         if door == "load":
             save(model, tmp_path / "mxfp4")
             model = load(tmp_path / "mxfp4")
-        assert not isinstance(model.model.layers[0].self_attn.q_proj, nn.Linear)
-        return prepare_for_peft(model)
+        return model
 
     options = {"target_modules": ["q_proj", "o_proj"], "init_lora_weights": True, "task_type": "CAUSAL_LM"}
     whole = train(with_lora(base(), **options), tmp_path / "run", 5)
@@ -81,68 +82,115 @@ def test_trainer_saves_and_resumes_and_the_adapter_loads(door, tmp_path):
     assert (tmp_path / "again/adapter_model.safetensors").exists()
 
 
-def test_trainer_trains_and_saves_a_models_float_parameters(tmp_path):
-    model = train(convert(tiny("llama"), exclude="lm_head"), tmp_path, 3)
-    assert_same(load(tmp_path / "checkpoint-3"), model)
+def test_trainer_refuses_a_model_with_no_adapter_until_it_is_dequantised(tmp_path):
+    model = convert(tiny("llama"))
+    with pytest.raises(ValueError, match="purely quantized"):
+        train(model, tmp_path, 1)
+    before = model.model.layers[0].mlp.up_proj.weight * 1
+    assert not torch.equal(train(model.dequantize(), tmp_path, 1).model.layers[0].mlp.up_proj.weight, before)
 
 
-@pytest.mark.parametrize("targets", ["all-linear", ["o_proj", "gate_proj", "up_proj", "down_proj"]])
-@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_moe"])
-def test_the_usual_targets_take_a_moe_models_linear_layers(family, targets):
-    model = with_lora(convert(tiny(family), exclude="lm_head"), r=4, target_modules=targets)
-    model(TOKENS, labels=TOKENS).loss.backward()
-    assert model.base_model.model.model.layers[1].self_attn.o_proj.lora_A["default"].weight.grad.any()
+def trained_names(model):
+    model(
+        TOKENS, labels=TOKENS[:, : 1 if "Classification" in type(model).__name__ else None] % 2
+    ).loss.backward()
+    return {name: each.shape for name, each in model.named_parameters() if each.grad is not None}
 
 
 @pytest.mark.parametrize(
-    ("targets", "exclude", "told"),
+    "family, options",
     [
-        ({"target_modules": "all-linear"}, "lm_head", True),
-        ({"target_modules": ["o_proj", "down_proj"]}, "lm_head", True),
-        ({"target_modules": r".*(o_proj|experts\.\d+\.down_proj)"}, "lm_head", True),
-        ({"target_modules": ["o_proj"], "target_parameters": ["mlp.experts.down_proj"]}, "lm_head", True),
-        ({"target_modules": ["o_proj", "shared_experts.down_proj"]}, "lm_head", False),
-        ({"target_modules": ["o_proj", "down_proj"]}, ["lm_head", "experts"], False),
+        ("deepseek_v3", {}),
+        ("qwen3_moe", {"target_modules": ["o_proj", "gate_proj", "up_proj", "down_proj"]}),
+        ("gpt_oss", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
+        ("llama4_text", {"target_modules": ["o_proj"], "target_parameters": ["experts.down_proj"]}),
+        ("llama", {"target_modules": ["q_proj"], "modules_to_save": ["down_proj"]}),
+        ("llama", {"target_modules": ["q_proj"], "modules_to_save": ["mlp"]}),
+        ("gpt_oss", {"target_modules": ["q_proj"], "modules_to_save": ["experts"]}),
     ],
 )
-def test_whoever_targets_mxfp4_experts_is_told(targets, exclude, told, recwarn):
-    with_lora(convert(tiny("deepseek_v3"), exclude=exclude), r=4, **targets)
-    assert sum("MXFP4 experts take no adapter" in str(each.message) for each in recwarn) == told
+def test_what_trains_in_a_float_model_trains_and_its_adapter_loads_and_merges(family, options, tmp_path):
+    base, twin = convert_with_twin(tiny(family, initializer_range=0.08))
+    twin = with_lora(twin, r=4, **options)
+    assert trained_names(with_lora(copy.deepcopy(base), r=4, **options)) == trained_names(twin)
+    for parameter in twin.parameters():
+        if parameter.requires_grad:
+            parameter.data *= 1.5
+    twin.save_pretrained(tmp_path / "adapter")
+    by_transformers = copy.deepcopy(base)
+    by_transformers.load_adapter(str(tmp_path / "adapter"))
+    assert typical_error(logits(by_transformers), logits(twin)) < 0.03
+    unadapted, model = logits(base), peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    assert typical_error(logits(model), logits(twin)) < 0.03 < 0.1 < typical_error(unadapted, logits(twin))
+    with model.disable_adapter():
+        assert typical_error(logits(model), unadapted) < 0.03
+    assert sum(isinstance(each, PackedModule) for each in model.modules()) == len(
+        base.conversion_report.converted
+    )
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    assert typical_error(logits(reopened(tmp_path / "merged")), logits(twin)) < 0.03
 
 
-def test_a_second_adapter_that_targets_experts_is_told_too():
-    model = with_lora(convert(tiny("qwen3_moe"), exclude="lm_head"), target_modules=["o_proj"])
-    with pytest.warns(UserWarning, match=r"'second' targets routed experts, such as model\.layers\.0\.mlp"):
-        model.add_adapter("second", peft.LoraConfig(target_modules=["o_proj", "down_proj"]))
+def test_an_adapter_that_holds_a_frozen_layers_bytes_opens(tmp_path):
+    """As release 0.1 saved one with `modules_to_save`, when only the bias trained."""
+    base = convert(tiny("llama"))
+    model = with_lora(copy.deepcopy(base), target_modules=["q_proj"], modules_to_save=["o_proj"])
+    for layer in model.base_model.model.model.layers:
+        layer.self_attn.o_proj.bias.data += 1
+    model.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "adapter_model.safetensors")
+    tensors = {key: each.clone() for key, each in tensors.items() if not key.endswith("o_proj.weight")}
+    tensors |= {
+        f"base_model.model.{k}": each for k, each in base.state_dict().items() if "o_proj.weight_" in k
+    }
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(base, tmp_path)), logits(model))
+
+
+def reopened(folder):
+    quantised = "quantization_config" in (folder / "config.json").read_text()
+    return load(folder) if quantised else transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def test_all_linear_takes_every_layer_of_a_loaded_model(tmp_path):
+    save(convert(tiny("llama"), exclude="layers.0.mlp.up_proj"), tmp_path)
+    assert sum(hasattr(each, "lora_A") for each in with_lora(load(tmp_path)).modules()) == 14
+
+
+def test_a_classifiers_head_trains():
+    config = tiny("llama", pad_token_id=0).config
+    model = convert(transformers.AutoModelForSequenceClassification.from_config(config))
+    assert "base_model.model.score.modules_to_save.default.weight" in trained_names(
+        with_lora(model, task_type="SEQ_CLS")
+    )
 
 
 @pytest.mark.parametrize("safe_merge", [False, True])
 @pytest.mark.parametrize("rotation", [None, 32])
-def test_merging_requantises_says_so_and_can_be_undone(rotation, safe_merge, layout):
+def test_a_merged_layer_is_the_weight_plus_the_adapter_in_floats(rotation, safe_merge, layout):
     model = with_lora(nn.Sequential(random_linear(rotation=rotation)), target_modules=["0"], lora_bias=True)
     layer, x = model.base_model.model[0], half(8, 96)
-    before, wanted = model(x), layer.base_layer.weight.dequantize() + layer.get_delta_weight("default")
-    with pytest.warns(UserWarning, match="requantises"):
-        model.merge_adapter(safe_merge=safe_merge)
-    assert (
-        relative(
-            layer.base_layer.weight.dequantize(), fp4gemm.quantize(wanted, rotation=rotation).dequantize()
-        )
-        < 0.01
-    )
-    assert 0 < relative(model(x), before) < 0.15
+    before, wanted = model(x), layer.base_layer.weight + layer.get_delta_weight("default")
+    model.merge_adapter(safe_merge=safe_merge)
+    assert type(layer.base_layer) is nn.Linear and relative(layer.base_layer.weight, wanted) < 2**-8
+    assert relative(model(x), before) < 2**-7
     model.unmerge_adapter()
-    assert torch.equal(model(x), before)
+    assert relative(model(x), before) < 2**-7
 
 
-def test_a_merged_model_saves_and_an_unmerged_one_says_why_not(tmp_path):
-    model = with_lora(convert(tiny("llama"), exclude="lm_head"))
-    with pytest.raises(ValueError, match="has an adapter"):
-        save(model.base_model.model, tmp_path)
-    with pytest.warns(UserWarning, match="requantises"):
-        merged = model.merge_and_unload()
+@pytest.mark.parametrize("targets", ["all-linear", ["attn.c_proj"]])
+def test_a_merged_gpt2_saves_its_square_weights_the_right_way_round(targets, tmp_path):
+    model = with_lora(convert(any_model("gpt2")), target_modules=targets)
+    expected, merged = logits(model), model.merge_and_unload()
     merged.save_pretrained(tmp_path)
-    assert_same(load(tmp_path), merged)
+    assert typical_error(logits(reopened(tmp_path)), expected) < 0.03
+    save(convert(merged), tmp_path / "again")
+    assert typical_error(logits(load(tmp_path / "again")), logits(merged)) < 0.01
+
+
+def test_an_unmerged_model_says_why_it_cannot_be_saved(tmp_path):
+    with pytest.raises(ValueError, match="has an adapter"):
+        save(with_lora(convert(tiny("llama"))).base_model.model, tmp_path)
 
 
 def test_converting_after_adding_adapters_leaves_them_alone():
@@ -152,8 +200,7 @@ def test_converting_after_adding_adapters_leaves_them_alone():
     assert isinstance(original.model.layers[0].mlp.up_proj.base_layer, MXFP4Linear)
     assert sum("adapter" in reason for reason in model.conversion_report.skipped.values()) == 28
     assert torch.equal(logits(model), logits(expected))
-    with pytest.warns(UserWarning, match="requantises"):
-        model.merge_and_unload()
+    assert typical_error(logits(model.merge_and_unload()), logits(expected)) < 0.03
 
 
 @pytest.mark.parametrize(
@@ -169,9 +216,3 @@ def test_layers_under_other_adapters_stay_in_floats(options, left):
     assert "needs its weight" in model.conversion_report.skipped[f"base_model.model.model.layers.0.{left}"]
     model(TOKENS, labels=TOKENS).loss.backward()
     assert all(each.grad is not None for each in model.parameters() if each.requires_grad)
-
-
-@pytest.mark.parametrize("options", [{"use_dora": True}, {"init_lora_weights": "pissa"}])
-def test_what_needs_a_float_weight_is_refused(options):
-    with pytest.raises(ValueError, match=f"{next(iter(options))}=.* needs a float weight"):
-        with_lora(nn.Sequential(random_linear()), target_modules=["0"], **options)

@@ -92,8 +92,8 @@ def test_a_bad_state_dict_is_named_and_changes_nothing(change, message):
 
 
 def test_a_float_state_dict_is_not_taken_silently():
-    found = random_linear().load_state_dict(torch.nn.Linear(96, 40).state_dict(), strict=False)
-    assert found == (["weight_blocks", "weight_scales"], ["weight"])
+    with pytest.raises(RuntimeError, match="weight is floats, and this layer is MXFP4"):
+        random_linear().load_state_dict(torch.nn.Linear(96, 40).state_dict(), strict=False)
 
 
 def test_a_meta_model_is_filled_by_assignment(layout):

@@ -1,5 +1,7 @@
 """Tiny checkpoints with the fields and tensor formats of published ones."""
 
+import copy
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -119,3 +121,103 @@ def test_deepseek_v4_has_fp4_experts_and_fp8_blocks(tmp_path):
     edit_config(tmp_path, lambda config: config.pop("expert_dtype"))
     with pytest.raises(ValueError, match="quant_method is 'fp8'"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("rows", [448, 576])
+def test_fp8_blocks_have_the_size_that_quark_states(rows, tmp_path):
+    model = convert(tiny("llama", intermediate_size=rows), exclude="up_proj")
+    stored = {}
+    for name, module in model.named_modules():
+        if name.endswith("up_proj"):
+            codes, scales, module.weight.data = in_fp8(module.weight.data, 128, 128)
+            stored |= {f"{name}.weight": codes, f"{name}.weight_scale": scales}
+    save(model, tmp_path)
+    edit_tensors(tmp_path, lambda tensors: tensors.update(stored))
+
+    def state(block):
+        entry = {"*up_proj": {"weight": {"dtype": "fp8_e4m3", "qscheme": "per_block", "block_size": block}}}
+        edit_config(tmp_path, lambda config: config["quantization_config"].update(layer_quant_config=entry))
+
+    state([128, 128])
+    with pytest.warns(UserWarning, match="2 FP8 matrices"):
+        assert_same(load(tmp_path), model)
+    for block, message in (None, "states no block size"), ([64, 64], r"blocks of \[64, 64\]"):
+        state(block)
+        with pytest.raises(ValueError, match=message), pytest.warns(UserWarning):
+            load(tmp_path)
+
+
+def quantiser_names(scheme, tensors):
+    for key in [key for key in tensors if key.endswith("weight_scale")]:
+        tensors[key.replace("weight_scale", "weight_quantizer.scale")] = tensors.pop(key)
+        tensors[key.replace("weight_scale", "input_quantizer.scale")] = torch.ones(())
+
+
+def lists_of_one(scheme, tensors):
+    layer = scheme["global_quant_config"]
+    layer |= {key: [layer[key]] for key in ("weight", "input_tensors")}
+
+
+def replaced_by(**fields):
+    return lambda scheme, tensors: (scheme.clear(), scheme.update(fields))
+
+
+AUTO_ROUND = {
+    "quant_method": "auto-round",
+    "packing_format": "auto_round:llm_compressor",
+    "data_type": "mx_fp",
+    "bits": 4,
+    "group_size": 32,
+}
+
+
+@pytest.mark.parametrize(
+    "format, precision, change",
+    [
+        ("quark", "a8w4", quantiser_names),
+        ("quark", "a4w4", lists_of_one),
+        ("quark", "a16w4", lambda scheme, tensors: scheme.update(algo_config={"name": "awq"})),
+        ("compressed-tensors", "a16w4", replaced_by(**AUTO_ROUND)),
+        ("compressed-tensors", "a4w4", replaced_by(**AUTO_ROUND, act_bits=4, act_data_type="mx_fp")),
+        ("quark", "a8w4", replaced_by(quant_method="fp8", store_dtype="mxfp4", weight_block_size=[128, 128])),
+    ],
+)
+def test_other_spellings_load(format, precision, change, tmp_path):
+    # AutoRound takes the scales of activations by the OCP's rule.
+    floor = format == "compressed-tensors" and precision == "a4w4"
+    model = convert(
+        tiny("qwen3_moe"), precision=precision, rounding=fp4gemm.Rounding(scale="floor" if floor else "even")
+    )
+    save(model, tmp_path, format=format)
+
+    def edit(config):
+        config.pop("fp4gemm_activation_rounding", None)
+        edit_tensors(tmp_path, lambda tensors: change(config["quantization_config"], tensors))
+
+    edit_config(tmp_path, edit)
+    assert_same(load(tmp_path), model)
+
+
+def test_auto_rounds_other_types_are_named(tmp_path):
+    save(convert(tiny("llama")), tmp_path, format="compressed-tensors")
+    scheme = AUTO_ROUND | {"extra_config": {"mlp": {"data_type": "nv_fp", "group_size": 16}}}
+    edit_config(tmp_path, lambda config: config.update(quantization_config=scheme))
+    with pytest.raises(ValueError, match="data_type='nv_fp'"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("format", ["quark", "compressed-tensors"])
+def test_an_mtp_layer_loads_and_is_saved_again(format, tmp_path):
+    """GLM-4's is a block past the last, in MXFP4 like the others."""
+    deeper = any_model("glm4_moe")
+    deeper.model.layers.append(copy.deepcopy(deeper.model.layers[1]))
+    save(convert(deeper, rotation=32), tmp_path / "first")
+    edit_tensors(tmp_path / "first", lambda tensors: tensors.update({"mtp.fc.weight": torch.randn(64, 128)}))
+    model = load(tmp_path / "first")
+    assert len(model.model.layers) == 2
+    model.save_pretrained(tmp_path / "second", format=format)
+    load(tmp_path / "second").save_pretrained(tmp_path / "third")
+    first, third = (load_file(tmp_path / name / "model.safetensors") for name in ("first", "third"))
+    assert any(".layers.2.mlp.experts.0." in key for key in first)
+    torch.testing.assert_close(third, first, rtol=0, atol=0)
+    assert "mtp.fc" in (tmp_path / "third/config.json").read_text()

@@ -8,7 +8,6 @@ import pytest
 import torch
 import transformers
 
-from fp4gemm.format import pickling
 from fp4gemm.integrations.transformers.checkpoints.describing import GUARD
 from fp4gemm.nn import MXFP4Experts, convert, load, save, warm_up
 from tests.nn.folders import assert_same, edit_config, edit_tensors, save_with_compressed_tensors
@@ -53,13 +52,9 @@ def test_a_state_dict_with_another_rotation_is_refused(make, ours, theirs):
 
 
 @either_layer
-def test_a_reader_that_knows_no_rotation_cannot_take_it(make, monkeypatch):
+def test_its_state_dict_has_keys_that_a_plain_layer_lacks(make):
     layer = make(rotation=32)
     assert not {key for key in make().state_dict() if key.endswith("blocks")} & layer.state_dict().keys()
-    stored = pickle.dumps(layer)
-    monkeypatch.setattr(pickling, "FORMAT_VERSIONS", (1,))
-    with pytest.raises(ValueError, match="upgrade fp4gemm"):
-        pickle.loads(stored)
 
 
 def test_banks_must_agree():

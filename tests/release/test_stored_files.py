@@ -134,7 +134,7 @@ def test_a_rotated_models_state():
 def test_a_lora_adapter():
     base, (tokens, expected) = fp4gemm.nn.load(SECOND / "llama"), EXPECTED[SECOND]["adapter"]
     assert not torch.allclose(logits(base, tokens), expected, atol=0.1)
-    model = peft.PeftModel.from_pretrained(fp4gemm.nn.prepare_for_peft(base), SECOND / "adapter")
+    model = peft.PeftModel.from_pretrained(base, SECOND / "adapter")
     assert_as_the_release(logits(model, tokens), expected)
 
 

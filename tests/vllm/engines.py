@@ -69,7 +69,9 @@ def probe(model):
     x, *routing = (tensor.cuda() if ON_GPU else tensor for tensor in probe_inputs())
     results = {}
     for name, layer in model.named_modules():
-        if ".0." in name and type(getattr(layer, "quant_method", None)).__name__.startswith("Fp4gemm"):
+        method = getattr(layer, "quant_method", None)
+        method = getattr(method, "quant_method", method)  # vLLM wraps it for Quark's rotation
+        if ".0." in name and type(method).__name__.startswith("Fp4gemm"):
             if name.endswith("o_proj"):
                 results["o_proj"] = layer.quant_method.apply(layer, x, layer.bias).tolist()
             elif name.endswith("mlp.experts.routed_experts"):

@@ -1,22 +1,15 @@
-"""What our two quantisers share. Each lets transformers load the float model, and then swaps its layers."""
+"""What the two ways through `from_pretrained` share. Each loads the float model, and swaps its layers."""
 
+from collections.abc import Set
 from typing import Any
 
 from transformers.integrations.accelerate import get_device
-from transformers.quantizers import HfQuantizer
+
+from fp4gemm.integrations.transformers.quantizer import MXFP4Quantizer
 
 
-class SwappingQuantizer(HfQuantizer):
-    is_trainable = is_qat_trainable = is_compileable = True
-
-    def __init__(self, quantization_config: Any, **options: Any) -> None:
-        # Whatever transformers itself reads is floats, to be cast as usual and one at a time.
-        super().__init__(quantization_config, pre_quantized=False)
-        self.our_keys: set[str] = set()
-
-    def is_serializable(self) -> bool:
-        """Not by transformers' own method. The model is given a `save_pretrained` that can."""
-        return False
+class SwappingQuantizer(MXFP4Quantizer):
+    our_keys: Set[str] = frozenset()
 
     def preprocess_model(self, model: Any, **options: Any) -> None:
         self.shapes = {key: each.shape for key, each in model.state_dict().items()}

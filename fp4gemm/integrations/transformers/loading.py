@@ -13,11 +13,12 @@ from fp4gemm.format.rounding import DEFAULT_ROUNDING
 from fp4gemm.integrations.transformers.checkpoints.configs import model_class, read_config
 from fp4gemm.integrations.transformers.checkpoints.folders import CONFIG, locate, read_json, read_tensors
 from fp4gemm.integrations.transformers.checkpoints.schemes import ROUNDING_KEY, read_scheme
-from fp4gemm.integrations.transformers.opening import METHOD
+from fp4gemm.integrations.transformers.opening import METHOD, CheckpointConfig
 from fp4gemm.nn.packed import PackedModule
 from fp4gemm.ops.checks import check_options
 from fp4gemm.problem import ACTIVATION_DTYPES
 
+_MOST_SHARED_LAYERS = 1000  # ALBERT's all have the same tensors
 Source = str | os.PathLike[str]
 
 
@@ -35,15 +36,12 @@ def load_config(source: Source, *, precision: str | None = None, revision: str |
             f"{folder / CONFIG} has no quantization_config. Quantise a model with fp4gemm.nn.convert, "
             "and write it with fp4gemm.nn.save"
         )
-    scheme: list[Any] = [quantization, precision, vars(config).pop(ROUNDING_KEY, None)]
+    scheme: list[Any] = [quantization, precision, getattr(config, ROUNDING_KEY, None)]
     try:
         read_scheme(*scheme)
     except (ValueError, TypeError, AttributeError, re.error) as error:
         raise ValueError(f"cannot use the quantization_config of {folder / CONFIG}: {error}") from None
-    config.name_or_path, config.quantization_config = (
-        os.fspath(source),
-        {"quant_method": METHOD, "scheme": scheme},
-    )
+    config.name_or_path, config.quantization_config = os.fspath(source), CheckpointConfig(METHOD, scheme)
     return config
 
 
@@ -79,7 +77,7 @@ def load(
         raise ValueError("both device and device_map say where the model goes; pass one")
     config = load_config(source, precision=precision, revision=revision)
     folder = locate(source, revision, weights=True)
-    config.quantization_config |= {"folder": str(folder), "device": "" if device_map else str(device)}
+    config.quantization_config.update(folder=str(folder), device="" if device_map else str(device))
     model = _from_folder(
         source,
         folder,
@@ -97,6 +95,12 @@ def _from_folder(
     source: Source, folder: Path, config: Any, tensors: dict[str, Tensor], **options: Any
 ) -> Any:
     try:
+        # Building a layer takes time even on the meta device.
+        depth = getattr(config.get_text_config(), "num_hidden_layers", 0)
+        if isinstance(depth, int) and depth > max(len(tensors), _MOST_SHARED_LAYERS):
+            raise ValueError(
+                f"its {CONFIG} has {depth:,} layers, and its files only {len(tensors):,} tensors"
+            )
         model, found = model_class(config).from_pretrained(
             None,
             config=config,
@@ -108,6 +112,12 @@ def _from_folder(
         _check_whole(model, found)
     except ValueError as error:
         raise ValueError(f"cannot load {source}: {error}") from None
+    except (RuntimeError, TypeError, OverflowError) as error:
+        if not re.search("DefaultCPUAllocator|[Oo]verflow|too large to convert", str(error)):
+            raise
+        raise ValueError(
+            f"cannot load {source}: its {CONFIG} asks for a tensor that memory cannot hold"
+        ) from error
     model.name_or_path = model.config.name_or_path = os.fspath(source)
     if model.can_generate() and (path := folder / "generation_config.json").is_file():
         model.generation_config = transformers.GenerationConfig.from_dict(read_json(path))

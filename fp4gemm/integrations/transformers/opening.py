@@ -4,8 +4,9 @@ The parameters that we supply are taken out of the empty model and their keys hi
 loads all the rest as usual. Then the MXFP4 layers are swapped in.
 """
 
+import copy
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,8 @@ from fp4gemm.integrations.transformers.base import SwappingQuantizer
 from fp4gemm.integrations.transformers.checkpoints.folders import read_tensors
 from fp4gemm.integrations.transformers.checkpoints.reading import Reader
 from fp4gemm.integrations.transformers.checkpoints.schemes import read_scheme
+from fp4gemm.integrations.transformers.quantizer import Fp4GemmConfig, give_quantizer
 from fp4gemm.nn.float_layers import counterpart, put_in_place, weight_names
-from fp4gemm.nn.model_methods import give_mxfp4_methods
 
 METHOD = "fp4gemm-checkpoint"
 _HIDDEN = "read_by_fp4gemm"
@@ -34,6 +35,14 @@ class CheckpointConfig(QuantizationConfigMixin):
 
     def __init__(self, quant_method: str, scheme: list[Any], folder: str = "", device: str = "") -> None:
         self.quant_method, self.scheme, self.folder, self.device = quant_method, scheme, folder, device
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """`from_pretrained` takes it for the mapping in a config.json."""
+        return vars(self).get(name, default)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The checkpoint's own, so that saving the config leaves that as it was."""
+        return copy.deepcopy(self.scheme[0])
 
 
 @register_quantizer(METHOD)
@@ -49,6 +58,8 @@ class CheckpointQuantizer(SwappingQuantizer):
             return conversions
         config, files = self.quantization_config, self.options.get("checkpoint_files")
         tensors = read_tensors(Path(files[0]).parent if files else Path(config.folder))
+        if config.folder:
+            _refuse_huge_sizes(self.model, tensors)
         self.reader = reader = Reader(self.model, conversions, read_scheme(*config.scheme), tensors)
         self.layers, self.our_keys = dict(reader.layers()), set(reader.supplies)
         if not self.layers:
@@ -60,6 +71,10 @@ class CheckpointQuantizer(SwappingQuantizer):
                 f"{self.model.config.dtype}, so they take more memory than in the checkpoint",
                 stacklevel=1,
             )
+        if type(self.model).__name__ in (self.model.config.architectures or ()) or config.folder:
+            self.unused = reader.take_unused()
+        if config.folder:
+            self._check_sizes()
         self._keep_float32_biases()
         for key, supply in reader.supplies.items():
             self._stand_aside(key, packed=supply.settings is not None)
@@ -70,6 +85,16 @@ class CheckpointQuantizer(SwappingQuantizer):
         hide = _Hide({reader.routes[key].renamed for key in reader.taken})
         converters = [each for each in conversions if isinstance(each, WeightConverter)]
         return [*(each for each in conversions if each not in converters), hide, *converters]
+
+    def _check_sizes(self) -> None:
+        """transformers would first make a tensor of whatever size the config says."""
+        tensors, shapes = self.reader.tensors, self.reader.shapes
+        for key in tensors.keys() - self.reader.taken:
+            target, converter = self.reader.routes[key][1:3]
+            if target and not converter and tensors[key].shape != shapes[target]:
+                raise ValueError(
+                    f"{target} has shape {list(tensors[key].shape)}; this model needs {list(shapes[target])}"
+                )
 
     def _keep_float32_biases(self) -> None:
         """The kernels add them in fp32, whatever the model's dtype."""
@@ -124,16 +149,21 @@ class CheckpointQuantizer(SwappingQuantizer):
                     module, [*map(packed.pop(name).__getitem__, names)], *supply.settings.activations
                 )
                 put_in_place(model, names_of[module], layer.requires_grad_(False))
-        give_mxfp4_methods(model)
-        # From here on it is an ordinary model with MXFP4 layers, as one from `convert` is.
-        del (
-            model.hf_quantizer,
-            model.is_quantized,
-            model.quantization_method,
-            model.config.quantization_config,
+        usual = Counter(self.layers.values()).most_common(1)[0][0]
+        config = Fp4GemmConfig(
+            usual.activations.precision, rounding=usual.activations.rounding, rotation=usual.rotation
         )
+        config.stored = self.quantization_config.scheme[0]
+        give_quantizer(model, config, self.unused)
         self.model = None
         return model
+
+
+def _refuse_huge_sizes(model: nn.Module, tensors: dict[str, Tensor]) -> None:
+    most = 2 * sum(each.nbytes for each in tensors.values())
+    for key, each in model.state_dict().items():
+        if each.numel() > most:
+            raise ValueError(f"its config gives {key} the shape {list(each.shape)}, more than its files hold")
 
 
 class _Hide(WeightRenaming):

@@ -1,67 +1,32 @@
 """`from_pretrained(name, quantization_config=Fp4GemmConfig())`, which quantises each weight as it is read."""
 
+import copy
 import ctypes
 import mmap
 import sys
-from collections.abc import Iterable
-from dataclasses import asdict
 from typing import Any
 
 from torch import Tensor
 from transformers.core_model_loading import ConversionOps
-from transformers.quantizers import register_quantization_config, register_quantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
+from transformers.quantizers import register_quantizer
 
-from fp4gemm.format.rotation import check_rotation
-from fp4gemm.format.rounding import BLOCK, DEFAULT_ROUNDING, Rounding
+from fp4gemm.format.rounding import BLOCK
 from fp4gemm.format.tensor import MXFP4Tensor, quantize
 from fp4gemm.integrations.transformers.base import SwappingQuantizer
-from fp4gemm.nn.adapters import prepare_for_peft
+from fp4gemm.integrations.transformers.quantizer import Fp4GemmConfig, give_quantizer
 from fp4gemm.nn.conversion import Measures, begin_report, measure, summarise
 from fp4gemm.nn.float_layers import counterpart, k_last, put_in_place, weight_names
-from fp4gemm.nn.model_methods import give_mxfp4_methods
-from fp4gemm.nn.selection import head_names, select
-from fp4gemm.ops.checks import check_options
+from fp4gemm.nn.selection import select
 
-
-@register_quantization_config("fp4gemm")
-class Fp4GemmConfig(QuantizationConfigMixin):
-    """For `from_pretrained`: rounds a float model to MXFP4 as it loads, so that it is never held whole.
-
-    The options are `convert`'s. The output layer is left alone unless `include_head` is set.
-    """
-
-    def __init__(
-        self,
-        precision: str = "a16w4",
-        *,
-        rounding: Rounding | dict[str, str] = DEFAULT_ROUNDING,
-        rotation: int | None = None,
-        exclude: str | Iterable[str] = (),
-        include_head: bool = False,
-        quant_method: str = "fp4gemm",
-    ) -> None:
-        self.rounding = Rounding(**rounding) if isinstance(rounding, dict) else rounding
-        check_options(precision, self.rounding, None)
-        check_rotation(rotation)
-        self.quant_method, self.precision, self.rotation = quant_method, precision, rotation
-        self.exclude, self.include_head = (
-            [exclude] if isinstance(exclude, str) else list(exclude),
-            include_head,
-        )
-
-    def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"rounding": asdict(self.rounding)}
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Fp4GemmConfig) and vars(self) == vars(other)
+__all__ = ["Fp4GemmConfig", "give_quantizer"]
 
 
 @register_quantizer("fp4gemm")
 class Fp4GemmQuantizer(SwappingQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
-        config = self.quantization_config
-        selection = select(model, [*config.exclude, *([] if config.include_head else head_names(model))])
+        config = self.quantization_config = copy.copy(self.quantization_config)
+        config.stored = None  # it may come from another model
+        selection = select(model, config.exclude, include_head=config.include_head)
         self.layers, self.report = selection.layers, begin_report(selection)
         self.our_keys = {
             f"{name}.{each}"
@@ -115,7 +80,7 @@ class Fp4GemmQuantizer(SwappingQuantizer):
                 for key in (key for each in keys for key in each):
                     self.packed.pop(key, None)
         self.our_keys, model.conversion_report = set(), self.report
-        give_mxfp4_methods(prepare_for_peft(model))
+        give_quantizer(model, config)
 
 
 class _Quantize(ConversionOps):

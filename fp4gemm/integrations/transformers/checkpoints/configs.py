@@ -40,7 +40,7 @@ def read_config(folder: Path) -> tuple[Any, dict[str, Any]]:
             f"the quantization_config of {folder / CONFIG} is {quantization!r}; it must be a mapping"
         )
     if quantization and "expert_dtype" in entries:
-        quantization.setdefault("expert_dtype", entries.pop("expert_dtype"))
+        quantization.setdefault("expert_dtype", entries["expert_dtype"])
     # Release 0.1 put its guard here, where `config.save_pretrained` would drop it.
     if entries.pop("transformers_weights", None) and quantization.get("transform_config"):
         quantization = guarded(quantization)

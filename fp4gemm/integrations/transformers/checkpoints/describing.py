@@ -36,7 +36,7 @@ Settings = Mapping[str, Setting]
 # transformers rejects a field that it does not know in two places, where vLLM passes over it, and quotes it.
 GUARD = (
     "transformers' own loader would not run this checkpoint as it was saved. Open it with "
-    "model = fp4gemm.nn.load(folder), and give pipeline or Trainer that model"
+    "model = fp4gemm.nn.load(folder), and give pipeline that model with tokenizer=folder"
 )
 # transformers' loaders swap an `nn.Linear` that is only ever called, as these are. They fill experts, GPT-2's
 # layers and fused ones with random numbers, and give packed bytes to model code that reads a weight.

@@ -39,7 +39,7 @@ def locate(source: str | os.PathLike[str], revision: str | None, *, weights: boo
     if path.is_dir():
         if not (path / CONFIG).is_file():
             with suppress(OSError):  # a folder that cannot be written gets the advice below
-                _clear_killed_saves(path)
+                clear_killed_saves(path)
         if not (path / CONFIG).is_file():
             raise FileNotFoundError(_why_no_config(path))
         return path
@@ -117,7 +117,7 @@ def replacing(folder: Path, stale: Iterable[str] = ()) -> Iterator[Path]:
         raise NotADirectoryError(f"{folder} is a file; a checkpoint is a folder")
     existed = folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    _clear_killed_saves(folder)
+    clear_killed_saves(folder)
     work = Path(tempfile.mkdtemp(prefix=".saving-", dir=folder))
     new, old = work / "new", work / "old"
     try:
@@ -191,7 +191,7 @@ def _undo_swap(folder: Path, work: Path) -> None:
         (work / "old" / name).rename(folder / name)
 
 
-def _clear_killed_saves(folder: Path) -> None:
+def clear_killed_saves(folder: Path) -> None:
     """Puts back the earlier checkpoint if one of them was replacing it."""
     for work in (path.parent for path in folder.glob(".saving-*/arriving")):
         if any(path.is_symlink() for path in (work, *work.glob("*"))):

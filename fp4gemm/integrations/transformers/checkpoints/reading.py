@@ -4,6 +4,7 @@ They are the MXFP4 weights, and the few that must first become plain floats: FP8
 Everything is checked here, but no weight is read until it is asked for.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,11 +19,12 @@ from fp4gemm.format.rounding import BLOCK
 from fp4gemm.format.tensor import describe
 from fp4gemm.integrations.transformers.checkpoints.names import routes_into, run_converter
 from fp4gemm.integrations.transformers.checkpoints.rotations import MATRIX_KEY, hadamard_matrix
-from fp4gemm.integrations.transformers.checkpoints.schemes import Activations, Scheme
+from fp4gemm.integrations.transformers.checkpoints.schemes import Activations, Scheme, Setting
 from fp4gemm.integrations.transformers.checkpoints.stored_layers import (
     FUSED,
     UNGATED,
     StoredMatrix,
+    Unused,
     find_matrices,
     matrix_named,
 )
@@ -92,6 +94,32 @@ class Reader:
             settings = _agreed(name, [each.settings if each else None for each in supplies])
             assert settings is not None
             yield name, settings
+
+    def take_unused(self) -> Unused:
+        """The tensors of modules that the model lacks. A stray one in a module that it has is a fault."""
+        unused, modules = Unused({}, {}), dict(self.model.named_modules(remove_duplicate=False))
+        layers = {key.rpartition(".")[0] for key in self.supplies}
+
+        def is_unused(key: str) -> bool:
+            route = self.routes[key]
+            owners = [route.renamed[: dot.start()] for dot in re.finditer(r"\.", route.renamed)] or [""]
+            return not (route.target or key in self.taken or owners[-1] in modules or layers & set(owners))
+
+        for key in filter(is_unused, [key for key in self.matrices if key.endswith(".weight")]):
+            supply = self._supply(key, None)
+            if supply.settings is None:
+                unused.floats[key] = supply.read()[0].bfloat16()
+            else:
+                (precision, rounding), rotation = supply.settings
+                codes, scales = supply.read()
+                unused.matrices[self.matrices[key].name] = (
+                    Setting(precision, rotation, rounding),
+                    codes,
+                    scales,
+                )
+        unused.floats.update({key: self.tensors[key] for key in filter(is_unused, self.tensors)})
+        self.taken |= unused.floats.keys()
+        return unused
 
     def _needless_keys(self) -> set[str]:
         strangers = [key for key in self.tensors if self.routes[key].target is None]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from fp4gemm.format.layouts import ceil_div
 from fp4gemm.format.rounding import BLOCK
 from fp4gemm.format.tensor import describe
+from fp4gemm.integrations.transformers.checkpoints.schemes import Setting
 from fp4gemm.nn.fused_experts import EXPERT_NAMINGS
 
 CODES_KEY = {"compressed-tensors": "weight_packed", "quark": "weight", "deepseek": "weight"}
@@ -23,6 +25,13 @@ FUSED, UNGATED = ("gate_up_proj", "down_proj"), ("up_proj", "down_proj")
 _CODES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
 _SCALES = (torch.uint8, torch.float8_e8m0fnu)
 _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
+
+
+class Unused(NamedTuple):
+    """What a checkpoint holds beyond the model's class, such as an MTP layer. It is saved again."""
+
+    floats: dict[str, Tensor]
+    matrices: dict[str, tuple[Setting, Tensor, Tensor]]  # with their codes and scales
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The tensors that a checkpoint holds for a model, under their names on disk."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +10,13 @@ from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from fp4gemm.format.rounding import BLOCK
+from fp4gemm.integrations.transformers.checkpoints.describing import (
+    choose_format,
+    config_entries,
+    dense_names,
+)
 from fp4gemm.integrations.transformers.checkpoints.names import to_disk
+from fp4gemm.integrations.transformers.checkpoints.rotations import rotation_tensors
 from fp4gemm.integrations.transformers.checkpoints.schemes import Setting
 from fp4gemm.integrations.transformers.checkpoints.stored_layers import (
     CODES_KEY,
@@ -18,6 +24,7 @@ from fp4gemm.integrations.transformers.checkpoints.stored_layers import (
     NUMBERED,
     SEPARATE,
     UNGATED,
+    Unused,
 )
 from fp4gemm.nn.fused_experts import interleave
 from fp4gemm.nn.modules import MXFP4Experts, MXFP4Linear
@@ -25,36 +32,49 @@ from fp4gemm.nn.modules import MXFP4Experts, MXFP4Linear
 Layers = dict[str, MXFP4Linear | MXFP4Experts]
 
 
-class Stored(NamedTuple):
-    tensors: dict[str, Tensor]
-    tied: dict[str, Tensor]  # left out, as each is another tensor's twin
-    settings: dict[str, Setting]  # for each MXFP4 matrix, by its name on disk
-
-
-def setting_of(layer: MXFP4Linear | MXFP4Experts) -> Setting:
-    return Setting(layer.precision, layer.rotation, layer.rounding)
-
-
-def stored_tensors(
-    model: Any, conversions: list[Any] | None, layers: Layers, format: str, given: Mapping[str, Tensor]
-) -> Stored:
-    tensors, scales, settings = _float_tensors(model, layers, given), {}, {}
+def checkpoint_of(
+    model: Any, conversions: list[Any] | None, format: str | None, given: Mapping[str, Tensor], unused: Unused
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors, and the entries for config.json. `given` has values for the model's float tensors."""
+    layers = _checked_layers(model)
+    settings = {name: Setting(each.precision, each.rotation, each.rounding) for name, each in layers.items()}
+    format = choose_format(
+        format, model, settings | {name: each[0] for name, each in unused.matrices.items()}
+    )
+    tensors, scales, by_key = _float_tensors(model, layers, given), {}, {}
     naming = expert_naming(format, model)
     for name, layer in layers.items():
         for key, parts in stored_parts(format, naming, name, layer):
-            # A copy, as safetensors refuses tensors that share memory.
             tensors[key] = _own(parts[0])
             if len(parts) == 2:
-                scales[key], settings[key] = parts[1], setting_of(layer)
+                scales[key], by_key[key] = parts[1], settings[name]
     kept = remove_tied_weights_from_state_dict(dict(tensors), model)
     # Codes and scales each take the way that the float weight would.
-    rename, on_disk, origins = to_disk(model, conversions, kept, settings)
-    stored = {}
-    for key, matrix_scales in rename(scales).items():
-        name = key.removesuffix(".weight")
-        on_disk[f"{name}.{CODES_KEY[format]}"] = on_disk.pop(key).contiguous()
-        on_disk[f"{name}.weight_scale"], stored[name] = _own(matrix_scales), settings[origins[key]]
-    return Stored(on_disk, rename({key: tensors[key] for key in tensors if key not in kept}), stored)
+    rename, on_disk, origins = to_disk(model, conversions, kept, by_key)
+    matrices = {
+        key.removesuffix(".weight"): (by_key[origins[key]], on_disk.pop(key), _own(matrix_scales))
+        for key, matrix_scales in rename(scales).items()
+    } | unused.matrices
+    on_disk = unused.floats | on_disk
+    for name, (_, codes, matrix_scales) in matrices.items():
+        on_disk |= {f"{name}.{CODES_KEY[format]}": codes, f"{name}.weight_scale": matrix_scales}
+
+    stored = {name: setting for name, (setting, *_) in matrices.items()}
+    tied = rename({key: tensors[key] for key in tensors if key not in kept})
+    entries = config_entries(format, model, settings, stored, dense_names(model, layers, on_disk, tied))
+    return on_disk | rotation_tensors(format, (name for name in stored if stored[name].rotation)), entries
+
+
+def _checked_layers(model: Any) -> Layers:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    layers = {name: each for name, each in modules.items() if isinstance(each, MXFP4Linear | MXFP4Experts)}
+    if sharded := [name for name, layer in layers.items() if layer.collective is not None]:
+        raise ValueError(f"{sharded[0]} is sharded over several ranks; save the model before it is sharded")
+    if adapted := [name for name, each in modules.items() if hasattr(each, "adapter_layer_names")]:
+        raise ValueError(
+            f"{adapted[0]} has an adapter; save that with PEFT, or call merge_and_unload() first"
+        )
+    return layers
 
 
 def _float_tensors(model: Any, layers: Layers, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -113,4 +133,5 @@ def _named(name: str, parts: list[Tensor]) -> Iterator[tuple[str, tuple[Tensor, 
 
 
 def _own(tensor: Tensor) -> Tensor:
+    """safetensors refuses tensors that share memory."""
     return tensor.clone(memory_format=torch.contiguous_format)

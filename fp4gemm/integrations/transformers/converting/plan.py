@@ -24,7 +24,7 @@ from fp4gemm.integrations.transformers.converting.tokens import read_tokenizer, 
 from fp4gemm.nn.calibration.sampling import longest_input
 from fp4gemm.nn.calibration.text import WINDOW, read_excerpts, windows_of
 from fp4gemm.nn.conversion import ConversionReport
-from fp4gemm.nn.selection import head_names, select
+from fp4gemm.nn.selection import select
 
 USE_A_FILE = "give it a text with --calibrate TEXT_FILE"
 
@@ -85,8 +85,9 @@ class Plan:
         options, patterns = self.options, list(self.options.exclude)
         if options.format == "gpt-oss" and self.model.config.model_type == "gpt_oss":
             patterns.append("self_attn")
-        patterns += [] if options.include_head else head_names(self.model)
-        self.selection = storable(select(self.model, patterns), self.placement)
+        self.selection = storable(
+            select(self.model, patterns, include_head=options.include_head), self.placement
+        )
         self.layers = {names[0]: self.setting for names in self.selection.layers}
         if not self.layers:
             reasons = str(self.empty_report()).partition("\n")[2]
