@@ -70,6 +70,7 @@ def convert(
     calibration: Iterable[Any] | None = None,
     exclude: str | Iterable[str] = (),
     include_head: bool = False,
+    batch_invariant: bool = False,
     device: Device | None = None,
     work_device: Device | None = None,
     progress: Callable[[ConvertedLayer, int], object] | None = None,
@@ -90,6 +91,7 @@ def convert(
         exclude: shell-style patterns of modules to leave alone, with all that they contain. A pattern
             matches a whole name or its last dotted parts. One that matches nothing is an error.
         include_head: convert the output layer too, which costs the most accuracy.
+        batch_invariant: as in `fp4gemm.linear`, for each converted layer.
         device: where each layer is quantised and the model ends up, so that a model which fits a GPU only
             in MXFP4 can be converted there. By default every layer stays where it is.
         work_device: where to quantise, if not on `device`. It need hold only one block.
@@ -122,7 +124,7 @@ def convert(
             layer = model.get_submodule(name)
             report.converted.append(summarise(name, map(measure, weights_of(layer), packed)))
             layer = counterpart(layer, packed, precision, rounding)
-            layer.stops_float_loaders = has_foreign_loader
+            layer.stops_float_loaders, layer.batch_invariant = has_foreign_loader, batch_invariant
             model = put_in_place(model, names_of[name], layer)
             if progress is not None:
                 progress(report.converted[-1], len(names_of))

@@ -43,7 +43,7 @@ class Conv1DAsLinear(nn.Linear):
 
 
 def turn_into(layer: Any, form: FloatForm, parameters: Mapping[str, Tensor | None]) -> None:
-    for name in (*_OF_MXFP4_MODULES, "float_form", "stops_float_loaders"):
+    for name in (*_OF_MXFP4_MODULES, "batch_invariant", "float_form", "stops_float_loaders"):
         vars(layer).pop(name, None)
     object.__setattr__(layer, "__class__", form.kind)
     vars(layer).update(form.attributes)

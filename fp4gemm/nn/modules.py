@@ -1,5 +1,6 @@
 """The MXFP4 counterparts of `nn.Linear` and of transformers' expert modules."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -34,8 +35,9 @@ class MXFP4Linear(PackedModule, nn.Linear):  # type: ignore[misc]
         *,
         precision: str = "a16w4",
         rounding: Rounding = DEFAULT_ROUNDING,
+        batch_invariant: bool = False,
     ) -> None:
-        super().__init__(precision, rounding)
+        super().__init__(precision, rounding, batch_invariant)
         self.hold("weight", weight)
         if len(weight.shape) != 2:
             raise ValueError(f"weight has shape {list(weight.shape)}; it must be one matrix, [N, K]")
@@ -49,12 +51,15 @@ class MXFP4Linear(PackedModule, nn.Linear):  # type: ignore[misc]
         precision: str = "a16w4",
         rounding: Rounding = DEFAULT_ROUNDING,
         rotation: int | None = None,
+        batch_invariant: bool = False,
     ) -> Self:
         """Quantises the layer's weight and shares its bias."""
         if not isinstance(layer, nn.Linear) or isinstance(layer, MXFP4Linear):
             raise TypeError(f"layer is {describe(layer)}; it must be a torch.nn.Linear in floats")
         weight = quantize(layer.weight, rounding=rounding, rotation=rotation)
-        result = cls(weight, layer.bias, precision=precision, rounding=rounding)
+        result = cls(
+            weight, layer.bias, precision=precision, rounding=rounding, batch_invariant=batch_invariant
+        )
         result.hold("weight", result.held("weight"), layer.weight.dtype)
         return result
 
@@ -89,7 +94,14 @@ class MXFP4Linear(PackedModule, nn.Linear):  # type: ignore[misc]
         elif x.dtype == torch.float32:
             return self.compute(x.bfloat16()).float()
         bias = bias_for(x, self.bias)
-        return linear(x, self.held("weight"), bias, precision=self.precision, rounding=self.rounding)
+        return linear(
+            x,
+            self.held("weight"),
+            bias,
+            precision=self.precision,
+            rounding=self.rounding,
+            batch_invariant=self.batch_invariant,
+        )
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
@@ -121,8 +133,9 @@ class MXFP4Experts(PackedModule):
         weigh_input: bool = False,
         precision: str = "a16w4",
         rounding: Rounding = DEFAULT_ROUNDING,
+        batch_invariant: bool = False,
     ) -> None:
-        super().__init__(precision, rounding)
+        super().__init__(precision, rounding, batch_invariant)
         check_activation(activation)
         self.activation, self.weigh_input = activation, weigh_input
         self.hold("gate_up", gate_up)
@@ -199,9 +212,10 @@ class MXFP4Experts(PackedModule):
             return self._moe(x, ids, weights)
         # Each slot becomes a token of its own, with one expert.
         slots = (x.unsqueeze(-2) * weights.unsqueeze(-1)).to(x.dtype)
-        return self._moe(slots, ids.unsqueeze(-1), torch.ones_like(weights).unsqueeze(-1)).sum(
-            -2, dtype=x.dtype
-        )
+        results = self._moe(slots, ids.unsqueeze(-1), torch.ones_like(weights).unsqueeze(-1))
+        if self.batch_invariant:  # torch orders a sum by the tensor's shape
+            return functools.reduce(torch.add, results.float().unbind(-2)).to(x.dtype)
+        return results.sum(-2, dtype=x.dtype)
 
     def _moe(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         return moe(
@@ -216,6 +230,7 @@ class MXFP4Experts(PackedModule):
             gate_up_bias=bias_for(x, self.gate_up_bias),
             down_bias=bias_for(x, self.down_bias),
             expert_map=self.expert_map,
+            batch_invariant=self.batch_invariant,
         )
 
     def extra_repr(self) -> str:

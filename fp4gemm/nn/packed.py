@@ -48,11 +48,12 @@ class PackedModule(nn.Module):
     float_form: FloatForm | None = None
     # Whether the state dict has an empty tensor under each float key too, to stop a float model's loader.
     stops_float_loaders = False
+    batch_invariant = False
 
-    def __init__(self, precision: str, rounding: Rounding) -> None:
+    def __init__(self, precision: str, rounding: Rounding, batch_invariant: bool) -> None:
         nn.Module.__init__(self)  # not nn.Linear's, which would make a float weight
         check_options(precision, rounding, None)
-        self.precision, self.rounding = precision, rounding
+        self.precision, self.rounding, self.batch_invariant = precision, rounding, batch_invariant
         # Set by a parallel style: runs `compute` between this rank's communications.
         self.collective: Callable[..., Tensor] | None = None
         self._slots: dict[str, _Slot] = {}

@@ -11,10 +11,11 @@ import transformers
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from fp4gemm.nn import Fp4GemmConfig, MXFP4Linear, convert, load, save
+from fp4gemm.nn import Fp4GemmConfig, MXFP4Linear, convert, load, modules, save
+from fp4gemm.nn.packed import PackedModule
 from tests.nn.any_model import any_model
 from tests.nn.layers import relative
-from tests.nn.tiny_models import TOKENS, convert_with_twin, logits, tiny
+from tests.nn.tiny_models import TOKENS, convert_with_twin, logits, tiny, typical_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:fp4gemm.nn.convert")
 each_door = pytest.mark.parametrize("door", ["convert", "load", "from_pretrained"])
@@ -27,7 +28,7 @@ def through(door, floats, folder, auto=AutoModelForCausalLM, **options):
     model = convert(auto.from_pretrained(folder / "floats"), **options)
     if door == "load":
         save(model, folder / "mxfp4")
-        return load(folder / "mxfp4")
+        return load(folder / "mxfp4", batch_invariant=options.get("batch_invariant", False))
     return model
 
 
@@ -57,6 +58,22 @@ def test_dequantize_gives_the_float_twin(door, family, tmp_path):
     assert torch.equal(logits(model), logits(twin))
     model.save_pretrained(tmp_path / "floats again")
     assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "floats again")), logits(twin))
+
+
+@each_door
+def test_every_layer_is_asked_for_batch_invariance(door, tmp_path, monkeypatch):
+    model, asked = through(door, tiny("llama4_text"), tmp_path, batch_invariant=True), []
+
+    def noting(op):
+        return lambda *args, **options: asked.append(options["batch_invariant"]) or op(*args, **options)
+
+    for name in "linear", "moe":
+        monkeypatch.setattr(modules, name, noting(getattr(modules, name)))
+    expected = convert(tiny("llama4_text"))
+    expected.load_state_dict(model.state_dict())
+    assert typical_error(logits(model), logits(expected)) < 0.01
+    layers = sum(isinstance(each, PackedModule) for each in model.modules())
+    assert asked == layers * [True] + layers * [False]
 
 
 def test_dequantize_gives_gpt2_its_own_layers():
@@ -170,5 +187,6 @@ def test_diffusers_own_loader_stops_and_ours_goes_on(flux, tmp_path):
 
 
 def test_convert_needs_no_transformers():
-    code = "import sys, torch, fp4gemm.nn as nn; sys.modules['transformers'] = None; nn.convert(torch.nn.Linear(32, 8))"
+    code = "import sys, torch; sys.modules['transformers'] = None; import fp4gemm.nn; "
+    code += "fp4gemm.nn.convert(torch.nn.Linear(32, 8))"
     subprocess.run([sys.executable, "-c", code], check=True)

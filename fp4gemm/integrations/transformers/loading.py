@@ -53,6 +53,7 @@ def load(
     max_memory: dict[int | str, int | str] | None = None,
     dtype: torch.dtype | None = None,
     precision: str | None = None,
+    batch_invariant: bool = False,
     revision: str | None = None,
     attn_implementation: str | None = None,
 ) -> Any:
@@ -67,6 +68,7 @@ def load(
         max_memory: as in `from_pretrained`, the most that `device_map` may use of each device.
         dtype: of the activations and the weights that are not MXFP4. By default, the checkpoint's.
         precision: "a4w4", "a8w4" or "a16w4" for every layer, whatever the checkpoint does to its activations.
+        batch_invariant: as in `fp4gemm.linear`, for every MXFP4 layer.
         revision: the hub's branch, tag or commit.
         attn_implementation: as in `from_pretrained`.
     """
@@ -88,6 +90,9 @@ def load(
         max_memory=max_memory,
         attn_implementation=attn_implementation,
     )
+    for layer in model.modules():
+        if isinstance(layer, PackedModule):
+            layer.batch_invariant = batch_invariant
     return model.eval() if device_map else model.to(device).eval()
 
 

@@ -41,6 +41,7 @@ class Fp4GemmConfig(QuantizationConfigMixin):
     # The `quantization_config` of the checkpoint that the model came from or last went to. It is what a
     # config.json gets, so that saving the config alone leaves that checkpoint as it was.
     stored: dict[str, Any] | None = None
+    batch_invariant = False
 
     def __init__(
         self,
@@ -50,16 +51,15 @@ class Fp4GemmConfig(QuantizationConfigMixin):
         rotation: int | None = None,
         exclude: str | Iterable[str] = (),
         include_head: bool = False,
+        batch_invariant: bool = False,
         quant_method: str = "fp4gemm",
     ) -> None:
         self.rounding = Rounding(**rounding) if isinstance(rounding, dict) else rounding
         check_options(precision, self.rounding, None)
         check_rotation(rotation)
         self.quant_method, self.precision, self.rotation = quant_method, precision, rotation
-        self.exclude, self.include_head = (
-            [exclude] if isinstance(exclude, str) else list(exclude),
-            include_head,
-        )
+        self.exclude = [exclude] if isinstance(exclude, str) else list(exclude)
+        self.include_head, self.batch_invariant = include_head, batch_invariant
 
     def to_dict(self) -> dict[str, Any]:
         if self.stored is not None:

@@ -75,7 +75,9 @@ class Fp4GemmQuantizer(SwappingQuantizer):
                 raise ValueError(f"the tensor {keys[found.index(None)][0]} is missing")
             else:
                 packed, measures = zip(*filter(None, found), strict=True)
-                put_in_place(model, names, counterpart(layer, packed, config.precision, config.rounding))
+                layer = counterpart(layer, packed, config.precision, config.rounding)
+                layer.batch_invariant = config.batch_invariant
+                put_in_place(model, names, layer)
                 self.report.converted.append(summarise(names[0], measures))
                 for key in (key for each in keys for key in each):
                     self.packed.pop(key, None)
