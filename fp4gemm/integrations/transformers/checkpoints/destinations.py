@@ -7,6 +7,7 @@ from fp4gemm.integrations.transformers.checkpoints.folders import (
     CONFIG,
     WEIGHT_FILES,
     clear_killed_saves,
+    one_at_a_time,
     read_json,
 )
 from fp4gemm.integrations.transformers.checkpoints.schemes import read_scheme
@@ -21,6 +22,9 @@ def check_destination(folder: Path, model: Any) -> None:
     clear_killed_saves(folder)
     if not holds_weights(folder) or _holds_mxfp4(folder):
         return
+    with one_at_a_time(folder):  # the config is away while another saver moves its files in
+        if _holds_mxfp4(folder):
+            return
     source = Path(model.name_or_path).expanduser()
     is_source = bool(model.name_or_path) and source.is_dir() and source.samefile(folder)
     if is_source or any(isinstance(each, PackedModule) for each in model.modules()):

@@ -128,7 +128,7 @@ def replacing(folder: Path, stale: Iterable[str] = ()) -> Iterator[Path]:
             old.mkdir()
             with naming_system_errors(folder):
                 yield new
-            with _one_at_a_time(folder):
+            with one_at_a_time(folder):
                 _swap(folder, work, [*WEIGHT_FILES, "generation_config.json", *stale])
         shutil.rmtree(work, ignore_errors=True)  # another saver may be clearing it too
     except BaseException:
@@ -155,7 +155,7 @@ def naming_system_errors(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _one_at_a_time(folder: Path) -> Iterator[None]:
+def one_at_a_time(folder: Path) -> Iterator[None]:
     # A soft lock works on network file systems, and leaves no file behind.
     try:
         with SoftFileLock(folder / _LOCK, timeout=_LOCK_SECONDS):
