@@ -99,6 +99,19 @@ def refusals(mesh):
             yield name, str(error)
 
 
+def data_parallel(mesh):
+    """A float layer trains before frozen ones, each rank on its own row. Returns the gradient, two ways."""
+    model = nn.Sequential(
+        nn.Linear(64, 64).bfloat16(), random_linear(64, 64, rotation=32), random_linear(8, 64)
+    )
+    x = half(mesh.size(), 64)
+    (whole,) = torch.autograd.grad(model(x).sum() / mesh.size(), model[0].weight)
+    replicated = nn.parallel.DistributedDataParallel(model)
+    replicated(x[mesh.get_local_rank()]).sum().backward()
+    packed = sum(isinstance(each, MXFP4Linear) for each in model)
+    return {"whole": whole, "sharded": model[0].weight.grad, "packed": packed}
+
+
 def run_rank(rank, world, folder):
     store = (folder / f"store{world}").as_uri()
     dist.init_process_group(
@@ -115,6 +128,7 @@ def run_rank(rank, world, folder):
         compiled = torch.compile(parallelize_module(mlp, mesh, plan), fullgraph=True, backend="aot_eager")
         x = half(3, 64)
         seen["compiled"] = {"whole": mlp(x), "sharded": compiled(x)}
+        seen["data parallel"] = data_parallel(mesh)
     torch.save(seen | dict(refusals(mesh)), folder / f"{world}-{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()

@@ -1,5 +1,6 @@
 import copy
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -93,6 +94,42 @@ def test_gpt_oss_converts_saves_and_loads_on_the_gpu(tmp_path):
     loaded = fp4gemm.nn.load(tmp_path, device="cuda")
     assert torch.equal(logits(loaded), logits(model))
     assert loaded.generate(TOKENS.cuda(), min_new_tokens=2, max_new_tokens=2).shape == (2, 18)
+
+
+def test_an_adapter_trains_under_ddp_and_merges_on_the_gpu(tmp_path):
+    def adapted(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        return peft.get_peft_model(peft.prepare_model_for_kbit_training(model.cuda()), config).train()
+
+    models, gradients = [*map(adapted, convert_with_twin(tiny("llama", initializer_range=0.08)))], []
+    dist.init_process_group("nccl", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        for model in models:
+            replicated = torch.nn.parallel.DistributedDataParallel(model, static_graph=True)
+            replicated(TOKENS.cuda(), labels=TOKENS.cuda()).loss.backward()
+            gradients.append(
+                torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad])
+            )
+    finally:
+        dist.destroy_process_group()
+    assert relative(*gradients) < 0.1
+    assert sum(isinstance(each, fp4gemm.nn.MXFP4Linear) for each in models[0].modules()) == 14
+    assert typical_error(*(logits(each.merge_and_unload().eval()) for each in models)) < 0.03
+
+
+def test_a_weight_on_the_gpu_is_read_written_and_moved():
+    layer, x = random_linear(256, 512, bias=False).cuda(), half(4, 512).cuda()
+    replay, values = captured(layer, [x]), layer.weight.dequantize(torch.bfloat16)
+    first = replay()
+    assert layer.weight.is_cuda and layer.weight.T.is_cuda and torch.equal(layer.weight.cpu(), values.cpu())
+    assert torch.equal(layer.weight.to("cpu").to("cuda"), values)
+    layer.weight.data.mul_(2)
+    assert torch.equal(replay(), 2 * first)
+    layer.weight[0].add_(0.001)
+    values = 2 * values
+    values[0] += 0.001
+    assert type(layer) is torch.nn.Linear and torch.equal(layer.weight, values)
 
 
 def test_parallel_styles_run_over_nccl(tmp_path):

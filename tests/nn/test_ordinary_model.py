@@ -76,6 +76,11 @@ def test_every_layer_is_asked_for_batch_invariance(door, tmp_path, monkeypatch):
     assert asked == layers * [True] + layers * [False]
 
 
+def test_dequantize_to_another_dtype_takes_the_whole_model_along():
+    model, twin = convert_with_twin(tiny("gpt_oss"))
+    assert torch.equal(logits(model.dequantize(torch.float32)), logits(twin.float()))
+
+
 def test_dequantize_gives_gpt2_its_own_layers():
     floats = any_model("gpt2")
     kinds = [type(each) for each in floats.modules()]

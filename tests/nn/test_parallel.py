@@ -70,6 +70,11 @@ def test_ranks_hold_one_copy_between_them(seen, case):
     assert sum(rank[case]["held"] for rank in seen[4]) == pytest.approx(1)
 
 
+def test_ddp_averages_gradients_and_leaves_the_weights_packed(seen):
+    for result in (rank["data parallel"] for rank in seen[2]):
+        assert relative(result["sharded"], result["whole"]) < 2**-7 and result["packed"] == 2
+
+
 def test_sharded_layers_compile_whole(seen):
     assert all(torch.equal(rank["compiled"]["sharded"], rank["compiled"]["whole"]) for rank in seen[2])
 

@@ -121,7 +121,8 @@ class MXFP4Quantizer(HfQuantizer):
         return tensors, {}
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        """Each layer becomes the float one that it replaced, in its own dtype unless one is given."""
+        """Each layer becomes the float one that it replaced. A `dtype` takes the place of the model's."""
+        earlier_dtype = model.dtype
         layers = [each for each in model.modules() if isinstance(each, PackedModule)]
         for layer in layers:
             layer.check_can_become_floats()
@@ -138,6 +139,10 @@ class MXFP4Quantizer(HfQuantizer):
                 sizes = {"nf": layer.out_features, "nx": layer.in_features}
                 weight = nn.Parameter(layer.weight.detach().T.contiguous())
                 turn_into(layer, FloatForm(Conv1D, sizes, {}), {"weight": weight, "bias": layer.bias})
+        if dtype is not None:
+            model.config.dtype = dtype
+            for parameter in (each for each in model.parameters() if each.dtype == earlier_dtype):
+                parameter.data = parameter.data.to(dtype)
         self.remove_quantization_config(model)
         return model
 
