@@ -14,7 +14,7 @@ VLLM_ENV := .cache/vllm
 VLLM_PIP := $(VLLM_ENV)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint test-newest-triton test-vllm gpu-report refit llvm
+.PHONY: demo test lint test-newest-triton test-true-size test-rocm test-vllm gpu-report refit llvm
 
 demo: .venv/installed
 	$(RUN) fp4gemm run 16 2112 7168
@@ -26,11 +26,23 @@ lint: .venv/dev-installed llvm
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
-	clang-format-22 --dry-run -Werror hip/*.hip fp4gemm/backends/sm90/cuda/*
+	clang-format-22 --dry-run -Werror hip/*.hip scripts/rocm/*.hip fp4gemm/sim/*.c fp4gemm/sim/include/hip/* \
+	  fp4gemm/backends/sm90/cuda/*
 
 test-newest-triton: .venv/dev-installed .cache/aiter/fetched llvm
 	$(PIP) --upgrade --no-deps --target .cache/newest-triton triton
 	PYTHONPATH=.cache/newest-triton $(RUN) pytest -n $(JOBS) -m newest_triton tests/gfx950 tests/portable
+
+# MoE at its true size in the simulator: the board, the rows, and bugs that a smaller shape hides.
+test-true-size: .venv/dev-installed .cache/aiter/fetched llvm
+	$(RUN) pytest -n $(JOBS) --maxprocesses 4 --true-size -m true_size tests/leaderboard tests/routing $(PYTEST_ARGS)
+
+# Composable Kernel's MoE stages, and what hiprtc builds, in the simulator. A stage takes a minute to compile;
+# CK_STAGES names some, and by default all are built. ROCm's packages are unpacked into .cache/rocm.
+test-rocm: .venv/dev-installed .cache/aiter/fetched llvm
+	$(RUN) scripts.rocm.ck_build $(CK_STAGES)
+	$(RUN) pytest -n $(JOBS) --maxprocesses 16 --rocm -m rocm tests/aiter $(PYTEST_ARGS)
+	$(RUN) tests.aiter.ck_estimates
 
 # Real vLLM engines on the CPU. docs/vllm.md says what stands in for the GPU, and how to test on one.
 test-vllm: $(VLLM_ENV)/installed

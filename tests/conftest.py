@@ -16,18 +16,25 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# Tests with these marks take minutes. Each is skipped without its option, which `make test-OPTION` passes.
+OPT_IN = {"true_size": "simulates MoE layers at their true size", "rocm": "builds with ROCm's own packages"}
+
+
 def pytest_addoption(parser):
-    parser.addoption("--true-size", action="store_true", help="also simulate MoE layers at their true size")
+    for mark, meaning in OPT_IN.items():
+        parser.addoption(f"--{mark.replace('_', '-')}", action="store_true", help=f"also run what {meaning}")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "true_size: takes up to minutes, and is skipped without --true-size")
+    for mark, meaning in OPT_IN.items():
+        config.addinivalue_line("markers", f"{mark}: {meaning}")
 
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("true_size") and not config.getoption("--true-size"):
-            item.add_marker(pytest.mark.skip(reason="needs --true-size, as in `make test-true-size`"))
+        for mark in OPT_IN:
+            if item.get_closest_marker(mark) and not config.getoption(mark):
+                item.add_marker(pytest.mark.skip(reason=f"needs --{mark.replace('_', '-')}"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 

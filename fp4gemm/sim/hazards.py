@@ -18,6 +18,11 @@ _MFMA_WRITES_FOR, _MFMA_READS_ADDEND_FOR = 8, 3
 _LONGEST_AFTER_VALU = 2
 
 
+def has_reported_erratum(lines: Sequence[Line]) -> bool:
+    """gfx950 is reported to drop the low half's sum now and then in this form (ROCm/rocMLIR #2459)."""
+    return any(line.mnemonic == "v_pk_fma_f32" and "op_sel:[0,1,0]" in line.arguments for line in lines)
+
+
 def check_wait_states(lines: Sequence[Line], position: int) -> None:
     if not lines[position].mnemonic.startswith("v_"):
         return

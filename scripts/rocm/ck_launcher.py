@@ -19,6 +19,10 @@ _POINTERS = "x", "x_scales", "w", "w_scales", "slots", "block_experts", "counts"
 _SIZES = "tokens", "top_k", "sorted_rows", "n", "k"
 
 
+class StageNotBuilt(MissingTool):
+    pass
+
+
 class _Call(ctypes.Structure):
     _fields_ = (*((name, ctypes.c_void_p) for name in _POINTERS), *((name, ctypes.c_int) for name in _SIZES))
 
@@ -54,7 +58,7 @@ def _run_stage(
 ) -> None:
     stage = Stage(f"stage{number}", re.findall(r"gemm\d_(\w+?_\dx\d)_", kernelName)[0])
     if not stage.library.exists():
-        raise MissingTool(f"CK's {stage} is not built. Run: python -m scripts.rocm.ck_build {stage}")
+        raise StageNotBuilt(f"CK's {stage} is not built. Run: python -m scripts.rocm.ck_build {stage}")
     w, x_scales, w_scales = (
         (gate_up, down)[number - 1],
         options[f"a{number}_scale"],

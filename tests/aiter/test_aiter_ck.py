@@ -1,4 +1,4 @@
-"""`aiter_ck` against stand-ins for aiter's kernels, and against aiter itself where there is an MI355X."""
+"""`aiter_ck` on stand-ins for aiter's kernels, on CK's own in the simulator, and on aiter on an MI355X."""
 
 import sys
 from dataclasses import replace
@@ -14,6 +14,7 @@ from fp4gemm.backends.gfx950.aiter import bridge
 from fp4gemm.backends.gfx950.aiter.ck_moe import AITER_CK, AITER_STAGE_KERNELS
 from fp4gemm.backends.gfx950.aiter.slots import distinct_slots
 from fp4gemm.backends.registry import named_target
+from scripts.rocm.ck_launcher import StageNotBuilt, install_ck_stages
 from tests.aiter import stand_in
 from tests.contract.cases import AWAY, exact_moe, golden_layer, random_layer
 from tests.contract.probes import Allocations
@@ -24,14 +25,23 @@ GFX950 = named_target("gfx950")
 PROBLEM = MoeProblem(128, 512, 7168, 33, 9, layout="aiter", rounding=AWAY)
 FLYDSL_REDUCE = "flydsl_moe2_afp4_wfp4_bf16_t64x256x256_reduce"
 REAL = [pytest.param("installed", marks=pytest.mark.gpu)] if GPU_ARCH == "gfx950" else []
+SIMULATED = [
+    *(pytest.param(commit, marks=pytest.mark.sim) for commit in stand_in.COMMITS),
+    pytest.param("ck", marks=[pytest.mark.sim, pytest.mark.rocm]),
+]
 
 
-@pytest.fixture(params=[*(pytest.param(commit, marks=pytest.mark.sim) for commit in stand_in.COMMITS), *REAL])
+@pytest.fixture(params=[*SIMULATED, *REAL])
 def route(request):
     if request.param == "installed":
         if reason := bridge.why_aiter_is_missing():
             pytest.skip(reason)
         yield Runner("gpu", "aiter_ck")
+    elif request.param == "ck":
+        with fp4gemm.sim.gfx950() as run:
+            stand_in.install(stand_in.COMMITS[0])
+            install_ck_stages(run)
+            yield Runner("sim", "aiter_ck")
     else:
         with fp4gemm.sim.gfx950():
             stand_in.install(request.param)
@@ -43,8 +53,11 @@ def relative_error(y, exact):
 
 
 def check(route, layer, **config):
-    with Allocations(0xFF):
-        y = route.moe(*layer, rounding=AWAY, route=Choice("aiter_ck", config))
+    try:
+        with Allocations(0xFF):
+            y = route.moe(*layer, rounding=AWAY, route=Choice("aiter_ck", config))
+    except StageNotBuilt as lack:
+        pytest.skip(str(lack))
     # Each slot is rounded to bf16 and added in bf16. Another rounding of x would cost ten times this.
     assert relative_error(y, exact_moe(layer, rounding=AWAY)) <= 2**-7
     return y

@@ -102,8 +102,11 @@ def test_what_cannot_run_here_gets_no_verdict_and_a_status_of_its_own(check_sour
     assert "Traceback" not in report and "FAIL" not in report
 
 
-def test_a_fallback_and_an_autotuner_leave_gaps_that_the_verdict_names(check_source):
+def test_a_fallback_an_autotuner_and_an_erratum_leave_gaps_that_the_verdict_names(check_source):
     top = "try:\n    import aiter.fused_moe\nexcept ImportError:\n    pass\n" + AUTOTUNED
-    status, report = check_source(entry(top, "rewrite[(1,)](out)"), *QUICKLY)
-    verdict = report.splitlines()[-1]
-    assert status == 0 and "what it does with aiter.fused_moe" in verdict and "autotune" in verdict, report
+    erratum = hip(
+        'asm volatile("v_pk_fma_f32 v[2:3], v[2:3], v[2:3], v[2:3] op_sel:[0,1,0]" ::: "v2", "v3");'
+    )
+    status, report = check_source(entry(top, f"rewrite[(1,)](out), {erratum}"), *QUICKLY)
+    gaps = "what it does with aiter.fused_moe", "triton.autotune", "`v_pk_fma_f32 op_sel:[0,1,0]` in k,"
+    assert status == 0 and all(gap in report.splitlines()[-1] for gap in gaps), report

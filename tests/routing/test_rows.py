@@ -17,6 +17,7 @@ from fp4gemm.problem import chunk_tokens
 from fp4gemm.routing.router import decide
 from fp4gemm.routing.table.checks import route_of
 from fp4gemm.routing.table.files import SHIPPED_TABLE, read_rows, shipped_rows
+from fp4gemm.sim.hazards import has_reported_erratum
 from fp4gemm.target import target_of
 from fp4gemm.tools.harness.cut_down import check_trial, row_choices, simulated_trials
 
@@ -42,6 +43,7 @@ def check_in_the_simulator(trials):
         with fp4gemm.sim.gfx950() as run:
             check_trial(trial.problem, trial.choice)
         assert run.instructions.mfma
+        assert not any(has_reported_erratum(launch.kernel.lines) for launch in run.launches)
 
 
 def choices_just_outside(row):

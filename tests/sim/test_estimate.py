@@ -41,6 +41,11 @@ def test_an_estimate_lists_each_launch_with_its_bound_and_names_its_error():
     assert str(estimate).startswith("estimate: ") and f"{estimate.error.p90:.0%} at p90" in str(estimate)
 
 
+def test_a_rank_with_fewer_experts_than_top_k_and_no_gate_has_an_estimate():
+    problem = replace(MOE, experts=2, top_k=4, expert_map=torch.int32, activation=fp4gemm.ReLU2())
+    assert fp4gemm.estimate(problem, topk_ids=torch.arange(4, dtype=torch.int32).repeat(32, 1)).us > 0
+
+
 def test_a_moe_estimate_follows_the_routing():
     problem = MoeProblem(32, 256, 7168, 64, 2)
     spread = torch.arange(64, dtype=torch.int32).view(32, 2)

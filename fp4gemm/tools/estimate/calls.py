@@ -41,7 +41,8 @@ def estimate(
     for name, size in sizes_of(problem).items():
         if type(size) is not int:
             raise TypeError(f"{name} is {size!r}; it must be an int")
-    checked_problem(sizes_of(problem), problem.precision)
+    mapped = {"expert_map": problem.expert_map} if isinstance(problem, MoeProblem) else {}
+    checked_problem(sizes_of(problem), problem.precision, **mapped)
     check_options(problem.precision, problem.rounding, route)
     if problem.layout == "plain":
         problem = replace(problem, layout=NATIVE_BACKENDS[ARCH].layout.name)
@@ -103,6 +104,7 @@ def seeded_routing(problem: Problem, load: str) -> torch.Tensor | None:
 
 def _moe_operands(problem: MoeProblem, topk_ids: torch.Tensor | None) -> dict[str, Any]:
     experts, n, k = problem.experts, problem.n, problem.k
+    gate_up_rows = problem.activation.projections * n
     topk_ids = seeded_routing(problem, "even") if topk_ids is None else topk_ids
     if not isinstance(topk_ids, torch.Tensor) or topk_ids.shape != (problem.m, problem.top_k):
         found = (
@@ -110,12 +112,12 @@ def _moe_operands(problem: MoeProblem, topk_ids: torch.Tensor | None) -> dict[st
         )
         raise ValueError(f"topk_ids {found}; it must be a tensor of shape {[problem.m, problem.top_k]}")
     return {
-        "gate_up": _blank_weight(problem, experts, 2 * n, k),
+        "gate_up": _blank_weight(problem, experts, gate_up_rows, k),
         "down": _blank_weight(problem, experts, k, n),
         "topk_weights": torch.ones(problem.m, problem.top_k, dtype=problem.topk_weights),
         "topk_ids": topk_ids.cpu(),
         "activation": problem.activation,
-        "gate_up_bias": _blank(problem.gate_up_bias, experts, 2 * n),
+        "gate_up_bias": _blank(problem.gate_up_bias, experts, gate_up_rows),
         "down_bias": _blank(problem.down_bias, experts, k),
         "expert_map": problem.expert_map and torch.arange(experts, dtype=problem.expert_map),
     }

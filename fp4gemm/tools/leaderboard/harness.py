@@ -19,6 +19,7 @@ import torch
 
 import fp4gemm.sim
 from fp4gemm.problem import Problem
+from fp4gemm.sim.hazards import has_reported_erratum
 from fp4gemm.tools.estimate.simulator import simulator
 from fp4gemm.tools.harness.workers import START_SECONDS, CallFailedError, Worker
 from fp4gemm.tools.leaderboard.boards import Board, shape_label
@@ -192,6 +193,11 @@ def _attempt(path: Path, settings: TrialSettings, function: Callable[..., Any], 
         return outcome
     gaps = [f"what it does with {name}" for name in _needs.names]
     gaps += ["the configs that triton.autotune passed over, which the chip may prefer"] * run.autotuned
+    gaps += [
+        f"`v_pk_fma_f32 op_sel:[0,1,0]` in {launch.name}, which gfx950 is reported to get wrong now and then"
+        for launch in run.launches
+        if has_reported_erratum(launch.kernel.lines)
+    ]
     return replace(outcome, gaps=tuple(gaps))
 
 
