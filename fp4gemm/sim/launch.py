@@ -1,7 +1,9 @@
 """Launching a kernel: checking and recording the launch, then estimating or executing it."""
 
+import gc
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from fp4gemm.sim.clock.estimate import estimate_launch
 from fp4gemm.sim.clock.trace import trace_launch
@@ -32,10 +34,23 @@ def launch(
     run.launches.append(record)
     try:
         if run.clock:
-            record.trace = trace_launch(Dispatch(kernel, record, block, arguments), keep_tables=run.execute)
-            record.estimate = estimate_launch(record.trace)
+            with _collector_paused():
+                record.trace = trace_launch(Dispatch(kernel, record, block, arguments), run.execute)
+                record.estimate = estimate_launch(record.trace)
         if run.execute:
             Dispatch(kernel, record, block, arguments).execute()
     except SimulationError as fault:
         run.faults.append(fault)
         raise
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The replay makes millions of tuples and no cycles, and collecting them doubles its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

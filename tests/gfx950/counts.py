@@ -7,10 +7,7 @@ from unittest import mock
 import torch
 
 import fp4gemm
-from benchmarks.gfx950_estimates import CONTEST_SHAPES
 from fp4gemm.backends.gfx950.kernels.specs import Tiling
-
-FUSED_SHAPES = CONTEST_SHAPES[:5]
 
 
 @contextmanager

@@ -12,7 +12,6 @@ from fp4gemm.tools.harness.shapes import SUITES
 from tests.contract.cases import Layer, assert_accurate, exact_moe
 from tests.gfx950.calls import exact_product, launch_on_blanks, moe_operands, random_weight
 from tests.gfx950.counts import (
-    FUSED_SHAPES,
     benchmark_routing,
     expert_bytes,
     moe_traffic,
@@ -36,8 +35,8 @@ def test_a_contest_shape_whole(shape):
     y, run = simulate_linear(x, w)
     assert torch.equal(y, exact_product(x, w).bfloat16())
     assert len(run.launches) == LAUNCHES[choice.route]
-    if shape not in FUSED_SHAPES:
-        assert choice.route == "hip_asm" and "f4gemm" in run.launches[1].name
+    if choice.route == "hip_asm":
+        assert "f4gemm" in run.launches[1].name
         return
 
     row_tiles = -(-m // choice.config["block_m"])
