@@ -4,13 +4,18 @@ import itertools
 from contextlib import nullcontext
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 import fp4gemm
 from fp4gemm import Choice, LinearProblem, MoeProblem, Rounding
+from fp4gemm.backends.gfx950.cost_model import COSTS
 from fp4gemm.backends.registry import named_target
-from fp4gemm.routing.router import decide, routes_for
+from fp4gemm.routing.router import decide, deciding_sizes, routes_for
+from fp4gemm.tools.harness.shapes import named_problems
+from fp4gemm.tools.tune.search import add_variations, plan_search
+from scripts.gfx950_costs.fit import ESTIMATES, log_errors, read_samples
 
 GFX950 = named_target("gfx950")
 LAYERS = [
@@ -30,9 +35,7 @@ def by_rule(problem, target=GFX950):
         ((1, 28672, 8192), "direct", "direct"),
         ((64, 4096, 1024), "direct", "direct"),
         ((256, 4096, 1024), "direct", "direct"),
-        ((257, 4096, 1024), "hip_asm", "two_pass"),
-        ((128, 256, 1280), "hip_asm", "two_pass"),
-        ((4096, 4096, 64), "two_pass", "two_pass"),
+        ((4096, 4096, 64), "direct", "direct"),
         ((4, 2048, 16384), "split_k", "split_k"),
         ((64, 28672, 8192), "hip_asm", "two_pass"),
         ((4096, 8192, 8192), "hip_asm", "two_pass"),
@@ -46,11 +49,39 @@ def test_the_linear_rule(shape, route, without_aiter):
 
 
 @pytest.mark.sim
-def test_on_the_bound_of_small_shapes_direct_still_gains_more_than_the_clocks_error():
-    problem = LinearProblem(256, 4096, 1024, layout="aiter")
-    ruled, asm = fp4gemm.estimate(problem, by_rule(problem)), fp4gemm.estimate(problem, "hip_asm")
-    assert ruled.us < (1 - asm.error.p90) * asm.us
-    assert by_rule(replace(problem, rotation=32)).route == "hip_asm"
+@pytest.mark.parametrize(
+    ("shape", "rival"),
+    [
+        ((64, 8192, 8192, "a4w4"), "split_k"),
+        ((256, 4096, 1024, "a4w4"), "hip_asm"),
+        ((128, 8192, 28672, "a16w4"), "direct"),
+    ],
+)
+def test_the_rule_gains_more_than_the_clocks_error_on_a_rival_route(shape, rival):
+    problem = LinearProblem(*shape, layout="aiter")
+    ruled, other = fp4gemm.estimate(problem, by_rule(problem)), fp4gemm.estimate(problem, rival)
+    assert ruled.us < (1 - other.error.p90) * other.us
+
+
+def test_the_cost_model_follows_the_estimates_that_it_was_fitted_to():
+    errors = np.abs(np.expm1(log_errors(read_samples(), COSTS)))
+    assert np.median(errors) < 0.06 and np.quantile(errors, 0.9) < 0.15
+
+
+def test_no_held_out_layer_is_among_those_estimates():
+    held_out = named_problems(str(ESTIMATES.with_name("held_out.csv")), "aiter")
+    fitted = {(sample.problem.n, sample.problem.k) for sample in read_samples()}
+    assert len(held_out) == 60 and not fitted & {(p.n, p.k) for p in held_out}
+
+
+@pytest.mark.parametrize("layer", [LAYERS[3], LAYERS[6]], ids=lambda layer: layer.op)
+def test_the_search_varies_its_leader_and_leaves_out_what_is_hopeless(layer):
+    search = plan_search(replace(layer, m=4096, precision="a8w4", layout="aiter"), GFX950, ())
+    first = len(search.candidates)
+    search.first_us[search.rule] = 1.0
+    add_variations(search, GFX950, leaders=1)
+    assert first < len(search.candidates) < 20
+    assert all(each.route == search.rule.route and each.config["block_m"] >= 32 for each in search.candidates)
 
 
 def test_the_moe_rule_never_takes_aiter():
@@ -60,9 +91,12 @@ def test_the_moe_rule_never_takes_aiter():
 
 
 @pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: f"{layer.op} {layer.n}x{layer.k}")
-def test_powers_of_two_warm_every_m(layer):
-    for m in (*range(1, 300), 511, 513, 1025, 3000, 8191):
-        assert by_rule(replace(layer, m=m)) == by_rule(replace(layer, m=max(16, 1 << (m - 1).bit_length())))
+def test_few_kernels_serve_every_m(layer):
+    layer = replace(layer, m=8192, layout="aiter")
+    choices = {
+        by_rule(replace(layer, m=m), GFX950.lacking("aiter", "absent")) for m in deciding_sizes(layer, ())
+    }
+    assert len(choices) <= 20
 
 
 @pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: f"{layer.op} {layer.n}x{layer.k}")

@@ -4,13 +4,13 @@ The rule was tuned by the simulator's clock, and has not been timed on an MI355X
 `num_warps` and `lds_stages` belong to the gate/up GEMM; the down GEMM has its own.
 """
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from fp4gemm.activation import ACTIVATIONS
 from fp4gemm.backends.common.gfx950_options import MOE_OPTIONS, STAGE_OPTIONS
 from fp4gemm.backends.gfx950.kernels.specs import FUSED_SORT_TOKENS, busy_block_k
+from fp4gemm.backends.gfx950.search import moe_candidates, moe_variations
 from fp4gemm.backends.gfx950.tiles import (
     TRITON_SUPPORTS,
     leanest_block_k,
@@ -40,9 +40,9 @@ def _two_stage_limits(problem: MoeProblem, target: Target) -> str | None:
 
 def _complete_two_stage(given: Config, problem: MoeProblem, target: Target) -> Config:
     """A tile holds an average expert with room to spare. A shared expert just takes more tiles."""
-    tokens = rows_bucket(problem.m)
-    slots = tokens * problem.top_k
-    tallest = (128 if problem.precision == "a4w4" else 64) // row_weight(problem)
+    tokens, slots = rows_bucket(problem.m), problem.m * problem.top_k
+    full = problem.precision == "a4w4" or (problem.precision == "a8w4" and slots >= 128 * problem.experts)
+    tallest = (128 if full else 64) // row_weight(problem)
     fitting = min(rows_bucket(ceil_div(3 * slots, 2 * problem.experts)), tokens, tallest)
     busy = given.get("busy_block_m", max(fitting, given.get("block_m", 16)))
     # Experts that outgrow the tallest tile gain nothing by a light one, which would read their weights again.
@@ -57,16 +57,22 @@ def _complete_two_stage(given: Config, problem: MoeProblem, target: Target) -> C
         "fp32_partials": False,
         **given,
     }
-    tiles = max(min(problem.experts, slots), slots // busy)
-    # Most of a fused sort's programs should find a token. And rotating in its loop costs more than a launch.
-    few = tokens == FUSED_SORT_TOKENS and problem.experts <= 2 * slots and not problem.rotation
-    for fused_sort in (True, False) if few else (False,):
+    tiles_a_unit = max(min(problem.experts, slots), slots // busy) / target.compute_units
+    for fused_sort in (True, False) if _fusing_pays(problem, tiles_a_unit) else (False,):
         whole = {**config, "fused_sort": fused_sort, **given}
-        whole = _complete_stage("", whole, problem, tiles / target.compute_units)
-        whole = _complete_stage("down_", whole, problem, tiles / target.compute_units)
+        whole = _complete_stage("", whole, problem, tiles_a_unit)
+        whole = _complete_stage("down_", whole, problem, tiles_a_unit)
         if not _two_stage_rejects(whole, problem, target):
             break
     return whole
+
+
+def _fusing_pays(problem: MoeProblem, tiles_a_unit: float) -> bool:
+    """A fused sort saves a launch, but rounds x in its loop, which must be short or else wait for HBM."""
+    # Many of its programs should find a token. And rotating in its loop costs more than a launch.
+    few = problem.m <= FUSED_SORT_TOKENS and problem.experts <= 2 * FUSED_SORT_TOKENS * problem.top_k
+    hidden = problem.k <= 3072 or tiles_a_unit * problem.activation.projections * problem.n >= 128
+    return few and hidden and not problem.rotation
 
 
 def _complete_stage(stage: str, given: Config, problem: MoeProblem, tiles_a_unit: float) -> dict[str, Any]:
@@ -78,13 +84,16 @@ def _complete_stage(stage: str, given: Config, problem: MoeProblem, tiles_a_unit
     config = dict(given)
     block_n = config.setdefault(stage + "block_n", width)
     config.setdefault(stage + "num_warps", max(2, block_n // 32))
-    # Over a short K, it is a compute unit's other workgroups that keep loads in flight. Many rows of 16-bit
-    # values leave more room for those in Triton's loop, whose steps can be shorter.
-    depths = (3, 2) if not short_k else (0,) if tall and not precision_of(problem).quantizes else (1,)
-    for stages in depths:
-        ring = config | {stage + "block_k": 256, stage + "lds_stages": stages} | config
-        if ring[stage + "lds_stages"] and not _stage_fault(stage, ring, problem):
-            return ring
+    # Over a short K, it is a compute unit's other workgroups that keep loads in flight. Triton's loop has
+    # shorter steps, which leave more room for those beside 16-bit rows, and pad K less.
+    short_steps = short_k and (bool(stage and k % 256) or (tall and not precision_of(problem).quantizes))
+    # A workgroup that has its compute unit to itself needs long steps to keep as much in flight.
+    alone = tiles_a_unit * ceil_div(n, block_n) <= 1 and not (short_k or given["fused_sort"])
+    loops = [(512, 3)] * alone + [(128, 0)] * short_steps + ([(256, 1)] if short_k else [(256, 3), (256, 2)])
+    for step, stages in loops:
+        loop = config | {stage + "block_k": step, stage + "lds_stages": stages} | config
+        if bool(loop[stage + "lds_stages"]) == bool(stages) and not _stage_fault(stage, loop, problem):
+            return loop
     block_k = leanest_block_k(k, given["block_m"], problem)
     return config | {stage + "block_k": block_k, stage + "lds_stages": 0} | config
 
@@ -110,23 +119,6 @@ def _two_stage_rejects(config: Config, problem: MoeProblem, target: Target) -> s
     return _stage_fault("", config, problem) or _stage_fault("down_", config, problem)
 
 
-def _two_stage_candidates(problem: MoeProblem, target: Target) -> Iterator[Config]:
-    yield {}
-    heights = [rows for rows in (16, 32, 64, 128) if rows <= rows_bucket(problem.m)]
-    for light, busy in itertools.combinations_with_replacement(heights, 2):
-        yield {"block_m": light, "busy_block_m": busy}
-    for option, values in (
-        ("block_n", (64, 128, 256)),
-        ("down_block_n", (128, 256)),
-        ("block_k", (256, 512)),
-        ("lds_stages", (0, 3)),
-        ("down_lds_stages", (0, 1, 3)),
-        ("non_temporal", (False,)),
-        ("fused_sort", (False,)),
-    ):
-        yield from ({option: value} for value in values)
-
-
 def triton_moe_route(name: str, build: Callable[..., MoeLauncher]) -> Route:
     return Route(
         op="moe",
@@ -137,5 +129,6 @@ def triton_moe_route(name: str, build: Callable[..., MoeLauncher]) -> Route:
         limits=_two_stage_limits,
         complete=_complete_two_stage,
         rejects=_two_stage_rejects,
-        candidates=_two_stage_candidates,
+        candidates=moe_candidates,
+        variations=moe_variations,
     )

@@ -18,11 +18,11 @@ TRITON_SUPPORTS = {
     **ANY_DTYPE_AND_ROUNDING,
 }
 GFX950_COMPUTE_UNITS = 256
-_GFX950_LDS_BYTES = 160 * 1024
+GFX950_LDS_BYTES = 160 * 1024
 
 
 def rows_bucket(rows: int) -> int:
-    """The next power of two from 16. Rules see M through this alone, so few kernels serve every M."""
+    """The next power of two from 16. A rule that sees M through this alone needs few kernels."""
     return max(16, 1 << (rows - 1).bit_length())
 
 
@@ -55,7 +55,7 @@ def tile_fault(tile: tuple[int, int, int], config: Config, problem: Problem, *, 
     m *= row_weight(problem)
     step_bytes = m * k * (4 * precision_of(problem).activation_bits + 1) // 32 if packed else m * k * 2
     step_bytes += n * k * 17 // 32
-    if (lds := step_bytes * _triton_buffers(config["num_stages"])) > _GFX950_LDS_BYTES:
+    if (lds := step_bytes * _triton_buffers(config["num_stages"])) > GFX950_LDS_BYTES:
         return f"{name} with num_stages {config['num_stages']} needs {lds} bytes of LDS; there is 160 KB"
     available = _registers_of_a_lane(config)
     if (registers := (m * n + step_bytes // 4) // lanes) > available * 3 // 4:
@@ -86,7 +86,7 @@ def _ring_fault(tile: tuple[int, int, int], config: Config, problem: Problem, x_
     if problem.k * x_bits // 8 * (CHUNK_TOKENS if problem.op == "moe" else m + 32) >= 2**31:
         return f"K is {problem.k}; the ring's offsets into x have 31 bits"
     scales = max(n * k // 32, 256 * warps) + (max(m * k // 32, 256 * warps) if x_bits < 16 else 0)
-    if (lds := stages * (m * k * x_bits // 8 + n * k // 2 + scales)) > _GFX950_LDS_BYTES:
+    if (lds := stages * (m * k * x_bits // 8 + n * k // 2 + scales)) > GFX950_LDS_BYTES:
         return f"{name} with lds_stages {stages} needs {lds} bytes of LDS; there is 160 KB"
     down = waves_down(m, n, warps, x_bits)
     rows, columns = m // down, max(n * down // warps, 16)

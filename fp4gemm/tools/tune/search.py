@@ -97,7 +97,9 @@ def plan_search(
         wanted = route.name in routes if routes else not route.opt_in
         if wanted and not route.declines(problem, target):
             search.routes[route.name] = route
-            search.enter(route, ({}, *route.candidates(problem, target)), target)
+            # A route that proposes nothing cannot win, and is tried only by name.
+            if (configs := list(route.candidates(problem, target))) or routes:
+                search.enter(route, ({}, *configs), target)
     return search
 
 
