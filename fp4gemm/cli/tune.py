@@ -137,7 +137,7 @@ def tune(
     if fresh:
         run.journal.unlink(missing_ok=True)
 
-    records = []
+    records, unit = [], "estimated us" if estimate else "us"
     with progress_bars() as progress:
         for record in run.results(problems, progress):
             records.append(record)
@@ -145,10 +145,15 @@ def tune(
                 save_json(
                     json_file, {"kind": "tune", "version": RESULTS_VERSION, **machine, "results": records}
                 )
-            (_show_estimated if estimate and not model else _show_record)(record)
+            if estimate and not model:
+                _show_estimated(record)
+            else:
+                _show_record(record, unit)
+            if smaller := record.get("checked_only_on"):
+                show(f"  checked only on {', '.join(smaller)}")
     _show_summary(records, run)
     if model:
-        show_review(layers, records, "estimated us" if estimate else "us")
+        show_review(layers, records, unit)
         if estimate:
             show(f"The times are {machine['times']}.")
         if not dry_run:
@@ -215,14 +220,14 @@ def _for_routes(problems: list[Problem], routes: list[str], target: Target, layo
     return problems
 
 
-def _show_record(record: dict[str, Any]) -> None:
+def _show_record(record: dict[str, Any], unit: str) -> None:
     chosen, candidates = record["chosen"], record["candidates"]
     line = f"{shape_of(record)} {record['precision']}: {record['verdict']}" + " earlier" * (
         "resumed" in record
     )
     if chosen:
         times = ", ".join(f"{name} {figure(record[name]['us'])}" for name in ("before", "rule", "best"))
-        line += f", {figure(chosen['us'])} us ({times}; {len(candidates)} tried)"
+        line += f", {figure(chosen['us'])} {unit} ({times}; {len(candidates)} tried)"
         line += f": {describe_choice(chosen['route'], chosen['config'])}"
     show(line)
     _show_failures(candidates)

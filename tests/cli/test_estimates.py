@@ -10,6 +10,7 @@ import torch
 
 import fp4gemm
 from fp4gemm import Choice, LinearProblem
+from fp4gemm.backends.gfx950.routes import GFX950
 from fp4gemm.backends.registry import named_target
 from fp4gemm.routing.recording import note_decision
 from fp4gemm.routing.router import decide
@@ -49,6 +50,12 @@ def tiles():
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def rule_of_hip_asm(monkeypatch):
+    """The rule's choice always takes part in a search, and these tests compare hip_asm's tiles alone."""
+    monkeypatch.setitem(GFX950.rules, "linear", lambda problem, target: ("hip_asm", "two_pass"))
 
 
 @pytest.fixture
@@ -102,9 +109,9 @@ def test_diff_shows_estimate_registers_and_lds_on_both_sides():
 
 def test_diff_still_compares_a_broken_old_row_and_says_what_it_left_out():
     table("old.yaml", asm_row("1x1", "estimated"))
-    table("new.yaml", asm_row(BEST, "estimated"), asm_row(BEST, "estimated", "m: 512, n: 4096, k: 2048"))
-    text = invoke("routes diff old.yaml new.yaml --estimates 1")
-    assert re.search(r"- \| none .*tile is '1x1'", text) and "1 more have no estimate" in text
+    table("new.yaml", asm_row(BEST, "estimated"), asm_row(FAR, "estimated", "m: 512, n: 4096, k: 2048"))
+    assert re.search(r"- \| none .*tile is '1x1'", invoke("routes diff old.yaml new.yaml"))
+    assert "1 more have no estimate" in invoke("routes diff old.yaml new.yaml --estimates 1")
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from fp4gemm.routing.table.row import Row
 from fp4gemm.tools.harness.cases import Errors, bytes_needed, case_for, flops
 
 # About three minutes of one core, and what a laptop has to spare.
-_MOST_FLOPS, _MOST_BYTES = 1 << 40, 8 << 30
+_MOST_FLOPS, MOST_BYTES = 1 << 40, 8 << 30
 _KEPT_ROWS = {"linear": 256, "moe": 64}
 _KEPT_K = 32768
 # A size is cut to one of these plus its remainder, the first that the route and its config accept.
@@ -53,7 +53,7 @@ def simulated_trials(
 def _with_affordable_m(problem: Problem) -> Problem | None:
     """Itself if it is within the limits. Otherwise M is halved, keeping its partial tile, until it is."""
     kept = _KEPT_ROWS[problem.op]
-    while flops(problem) > _MOST_FLOPS or bytes_needed(problem) > _MOST_BYTES:
+    while flops(problem) > _MOST_FLOPS or bytes_needed(problem) > MOST_BYTES:
         if problem.m < 2 * kept:
             return None
         problem = replace(problem, m=problem.m // kept // 2 * kept + problem.m % kept)
@@ -97,7 +97,3 @@ def row_choices(row: Row) -> list[tuple[Problem, Choice]]:
 def check_trial(problem: Problem, choice: Choice, device: str = "cpu") -> Errors:
     """Raises WrongResultError unless the result matches the definition."""
     return case_for(problem, device).check(problem.precision, choice)
-
-
-def cut_trials(choices: Iterable[tuple[Problem, Choice]], arch: str) -> list[tuple[Problem, Choice]]:
-    return [trial[:2] for trial in simulated_trials(choices, arch, quick=True)]

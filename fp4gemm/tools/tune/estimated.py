@@ -1,9 +1,13 @@
 """Tunes gfx950 with no GPU: estimates stand in for timings, and the simulator checks the winner."""
 
+import contextlib
 import functools
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+from rich.progress import Progress
 
 import fp4gemm
 from fp4gemm.backends.route import Choice
@@ -12,14 +16,15 @@ from fp4gemm.routing.table.ranges import shared_sizes
 from fp4gemm.routing.table.row import Row
 from fp4gemm.tools.estimate.calls import ARCH, dry_run, seeded_routing
 from fp4gemm.tools.estimate.simulator import simulator
+from fp4gemm.tools.harness.cases import bytes_needed, flops
 from fp4gemm.tools.harness.compiling import COMPILE_SECONDS
-from fp4gemm.tools.harness.cut_down import check_trial, cut_down
-from fp4gemm.tools.harness.workers import CallFailedError
+from fp4gemm.tools.harness.cut_down import MOST_BYTES, check_trial, simulated_trials
+from fp4gemm.tools.harness.workers import CallFailedError, WorkerPool
 from fp4gemm.tools.tune.run import TuningRun
 from fp4gemm.tools.tune.search import Search, exact_row, fastest_choice, winner
 from fp4gemm.tools.tune.trials import Trial, TrialRunner
 
-_SIMULATION_SECONDS = 600.0
+_SIMULATION_SECONDS = 1800.0
 
 
 @dataclass
@@ -44,8 +49,14 @@ class EstimatingRunner(TrialRunner):
     def time(self, problem: Problem, choice: Choice, repeats: int) -> float:
         return self.estimates[problem, choice]["us"]
 
-    def simulate(self, problem: Problem, choice: Choice) -> None:
-        self._worker.call(_simulate, problem, choice, timeout=_SIMULATION_SECONDS)
+    def simulate(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, CallFailedError | None]]:
+        """The longest first, on as many cores as have memory for the largest."""
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        largest = min(max(bytes_needed(problem) for problem, _ in trials), MOST_BYTES)
+        with contextlib.closing(WorkerPool(max(1, min(self.jobs, memory // 2 // largest)))) as pool:
+            yield from pool.run(
+                _simulate, sorted(trials, key=lambda trial: -flops(trial[0])), _SIMULATION_SECONDS
+            )
 
 
 @dataclass
@@ -54,21 +65,38 @@ class EstimatedRun(TuningRun):
 
     runner: EstimatingRunner
 
+    def _explore(self, searches: list[Search], progress: Progress, deadline: float) -> None:
+        """Ends with each new row's config executed. If it is wrong, the next best takes its place."""
+        super()._explore(searches, progress, deadline)
+        waiting = [] if self.dry_run else searches
+        while by_trial := {
+            (s.problem, c): s for s in waiting if (c := self._choose(s)) and self._is_new(s, c)
+        }:
+            waiting, checks = [], self.runner.simulate(list(by_trial))
+            for trial, failure in progress.track(checks, len(by_trial), description="simulating"):
+                if failure:
+                    by_trial[trial].failures[trial[1]] = str(failure)
+                    waiting.append(by_trial[trial])
+
+    def _try_untried(self, searches: list[Search], progress: Progress) -> None:
+        """The clock does not see `non_temporal`, so of two configs that differ in that the first stays."""
+        for search in searches:
+            seen: dict[Choice, Choice] = {}
+            for choice in search.candidates:
+                seen.setdefault(replace(choice, config={**choice.config, "non_temporal": False}), choice)
+            search.candidates = list(dict.fromkeys([search.current, search.rule, *seen.values()]))
+        super()._try_untried(searches, progress)
+
+    def _is_new(self, search: Search, chosen: Choice) -> bool:
+        return not (self._is_settled(search) or (chosen == search.current and search.current_row))
+
     def _choose(self, search: Search) -> Choice | None:
         search.final_us = {choice: [us] for choice, us in search.first_us.items()}
         if self._is_settled(search):
             return search.current
         published = search.current_row and search.current_row.source == "published"
         error = fp4gemm.sim.CLOCK_ERRORS[search.problem.op].p90 if published else 0
-        while True:
-            chosen = winner(search, max(self.min_gain, error))
-            if chosen is None or (chosen == search.current and search.current_row):
-                return chosen
-            try:
-                self.runner.simulate(search.problem, chosen)
-                return chosen
-            except CallFailedError as failure:
-                search.failures[chosen] = str(failure)
+        return winner(search, max(self.min_gain, error))
 
     def _row(self, search: Search, chosen: Choice) -> Row:
         return exact_row(search.problem, chosen, ARCH)
@@ -87,6 +115,10 @@ class EstimatedRun(TuningRun):
         for entry in record["candidates"]:
             trial = search.problem, Choice(entry["route"], entry["config"])
             entry |= self.runner.estimates.get(trial, {}) | {"us": entry["us"]}
+        checked = [(search.problem, chosen)] if chosen and verdict != "kept" and not self.dry_run else []
+        record["checked_only_on"] = [
+            str(each) for each in simulated_trials(checked, ARCH) if each.is_cut_down
+        ]
         outrun = verdict == "kept" and fastest_choice(search) not in (None, chosen)
         return record | {"kept_source": search.current_row.source if outrun and search.current_row else None}
 
@@ -114,7 +146,7 @@ def _estimate(trial: Trial, load: str) -> dict[str, Any]:
     }
 
 
-def _simulate(problem: Problem, choice: Choice) -> None:
+def _simulate(trial: Trial) -> None:
     with simulator():
-        for small in cut_down(problem, choice, ARCH):
-            check_trial(small, choice)
+        for each in simulated_trials([trial], ARCH):
+            check_trial(each.problem, each.choice)
