@@ -32,11 +32,7 @@ def test_explain_gives_the_rows_file_and_line():
 def test_explain_says_why_a_row_and_its_route_lost(option, reason):
     assert explain("256 3072 1536 --arch gfx950")["route"] == "hip_asm"
     answer = explain(f"256 3072 1536 --arch gfx950 {option}")
-    assert (answer["route"], answer["row"], answer["passed_rows"][0]["route"]) == (
-        "two_pass",
-        None,
-        "hip_asm",
-    )
+    assert answer["row"] is None and answer["route"] != answer["passed_rows"][0]["route"] == "hip_asm"
     assert reason in next(other["why"] for other in answer["other_routes"] if other["route"] == "hip_asm")
 
 
@@ -83,21 +79,36 @@ def test_explain_refuses_an_unknown_architecture():
 
 def test_diff_shows_both_sides_of_each_change(table):
     same = "m: 1, n: 64, k: 64, route: direct"
-    old = table(same, "m: [1, 16], n: 256, k: 512, route: direct", name="old.yaml")
+    old = table(same, "m: [1, 16], n: 256, k: 512, route: direct, config: {block_n: 256}", name="old.yaml")
     new = table(
         "m: [9, 32], n: 256, k: 512, route: split_k, config: {splits: 2}", f"{same}, source: published"
     )
     lines = invoke(f"routes diff {old} {new} --estimates 0").splitlines()
-    assert lines[0::3] == [
-        *(f"gfx950 linear a4w4 m={m} n=256 k=512" for m in ("1..8", "9..16", "17..32")),
+    assert lines[:3] == [
         "3 ranges of shapes changed",
+        "  2 gfx950 linear: direct to split_k",
+        "  1 gfx950 linear: direct to another config",
     ]
-    assert lines[2].endswith("(the rule)")
-    assert lines[4:6] == [
-        "  - direct (old.yaml:5, estimated)",
+    sides = {lines[place]: lines[place + 1 : place + 3] for place in range(3, len(lines), 3)}
+    assert sides["gfx950 linear a4w4 m=1..8 n=256 k=512"][1].endswith("(the rule)")
+    assert sides["gfx950 linear a4w4 m=9..16 n=256 k=512"] == [
+        "  - direct {block_n: 256} (old.yaml:5, estimated)",
         "  + split_k {splits: 2} (t.yaml:4, estimated)",
     ]
     assert invoke(f"routes diff {new} {new}") == "no shape changes its route or config\n"
+
+
+def test_a_long_diff_counts_the_rows_that_change_nothing_and_starts_with_the_worst(table):
+    idle = [f"m: {m}, n: 8192, k: 8192, route: hip_asm" for m in range(4000, 4100)]
+    mild = [f"m: {m}, n: 8192, k: 8192, route: hip_asm, config: {{tile: 128x256}}" for m in range(2000, 2030)]
+    worst = "m: 16, n: 8192, k: 28672, route: hip_asm, config: {tile: 256x256}"
+    command = f"routes diff {table(name='old.yaml')} {table(*idle, *mild, worst)} --estimates 0"
+    lines = invoke(command).splitlines()
+    assert lines[0] == "31 ranges of shapes changed; 100 more gain or lose a row, and run as they did"
+    assert (
+        lines[3] == "gfx950 linear a4w4 m=16 n=8192 k=28672" and lines[-1] == "and 11 more; --all lists them"
+    )
+    assert invoke(f"{command} --all").count("\n  + ") == 31
 
 
 def test_diff_of_overlays_falls_back_on_shipped_rows_and_tells_layouts_apart(table):

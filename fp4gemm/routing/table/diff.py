@@ -9,8 +9,8 @@ from fp4gemm.backends.registry import named_target
 from fp4gemm.backends.route import Choice
 from fp4gemm.format.layouts import LAYOUTS
 from fp4gemm.format.tensor import prepared_layout
-from fp4gemm.routing.router import decide
-from fp4gemm.routing.table.checks import problem_at
+from fp4gemm.routing.router import decide, deciding_sizes
+from fp4gemm.routing.table.checks import check_row, problem_at
 from fp4gemm.routing.table.ranges import RowIndex, Sizes, reachable_sizes, sizes_meet, sizes_outside
 from fp4gemm.routing.table.row import Row
 
@@ -32,6 +32,26 @@ class Change:
         row = self.new or self.old
         assert row is not None
         return row
+
+    @property
+    def is_real(self) -> bool:
+        """False if a plain call gets the same config at every M, as where a row repeats the rule."""
+        (low, high), others = self.sizes["m"], [span for name, span in self.sizes.items() if name != "m"]
+        if any(first != last for first, last in others):
+            return True
+        row, target = replace(self.row, layout=self.layout), named_target(self.row.arch)
+        largest = problem_at(row, {name: span[1] for name, span in self.sizes.items()})
+        tokens = [low] if low == high else [low, *(m for m in deciding_sizes(largest, ()) if m > low)]
+        sides = [[side] if side else [] for side in (self.old, self.new)]
+        try:
+            if self.old:
+                check_row(self.old)
+            return any(
+                len({decide(replace(largest, m=m), target, rows).choice for rows in sides}) > 1
+                for m in tokens
+            )
+        except ValueError:  # The change mends a broken row.
+            return True
 
     def rule_choices(self) -> list[Choice]:
         """What the rule picks for the smallest of these sizes, and for the largest."""
