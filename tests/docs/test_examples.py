@@ -26,7 +26,6 @@ UNCHECKED = {
     "models",
     "api",
     "parallel",
-    "performance",
     "simulator",
 }
 PAGES = [page for page in PAGES if page.stem not in UNCHECKED]
