@@ -56,9 +56,9 @@ def build_hopper_two_stage(problem: MoeProblem, target: Target, **config: Any) -
     return build_in_chunks(problem, config["chunk"], lambda chunk: _build_chunk(chunk, target, config))
 
 
-def _most_rows(problem: MoeProblem) -> int:
+def _most_rows(problem: MoeProblem, sparsity: int = 1) -> int:
     """Each expert's rows start on a multiple of 8."""
-    slots = problem.m * problem.top_k
+    slots = ceil_div(problem.m * problem.top_k, sparsity)
     return round_up(slots + 7 * min(problem.experts, slots), 8)
 
 
@@ -78,6 +78,9 @@ def _grids(problem: MoeProblem, target: Target, config: Config) -> tuple[int, in
         gate_up_blocks, prepare_blocks = sms - prepare_sms, prepare_sms * block.resident
     elif config["down"] == "sums":  # It starts early, but only once every block before it has started.
         prepare_blocks = min(prepare_blocks, sms * _PREPARE_BLOCKS_PER_SM)
+    else:  # A block prepares its first rows even if they are past the last. It loops if there are more.
+        expected = ceil_div(_most_rows(problem, problem.sparsity), block.threads // block.row_threads)
+        prepare_blocks = min(prepare_blocks, max(expected, sms * _PREPARE_BLOCKS_PER_SM))
     return gate_up_blocks // cluster * cluster, prepare_blocks
 
 
