@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fp4gemm.backends.gfx950.aiter.asm_gemm import HIP_ASM
 from fp4gemm.backends.gfx950.cost_model import modelled_us
-from fp4gemm.backends.gfx950.tiles import deepest_ring, tile_fault
+from fp4gemm.backends.gfx950.tiles import deepest_ring, leanest_block_k, row_weight, tile_fault
 from fp4gemm.backends.route import Config
 from fp4gemm.format.layouts import ceil_div, round_up
 from fp4gemm.problem import LinearProblem, precision_of
@@ -73,14 +73,15 @@ def _triton_configs(problem: LinearProblem, target: Target) -> Iterator[tuple[st
 
 
 def _fitting(tiles: tuple[_Tiles, _Tiles], problem: LinearProblem, packed: bool) -> Iterator[Config]:
-    """Plain weights cannot take the ring, so its tiles go to Triton's loop, in short steps."""
+    """Plain weights cannot take the ring. Its tiles go to Triton's loop, which holds less."""
     for in_ring, listed in enumerate(tiles):
         for m, n, k, warps in listed:
             ring = in_ring and problem.layout == "aiter"
-            k = 256 if in_ring and not ring else k
+            k = min(256, leanest_block_k(problem.k, m, problem)) if in_ring and not ring else k
             config = {"block_m": m, "block_n": n, "block_k": k, "num_warps": warps, "num_stages": 2}
             config |= {"waves_per_eu": 2, "non_temporal": problem.m <= m, "lds_stages": 0}
             fault = functools.partial(tile_fault, (m, n, k), problem=problem, packed=packed)
             config["lds_stages"] = deepest_ring(config, fault) if ring else 0
-            if m <= max(problem.m, 16) and bool(config["lds_stages"]) == bool(ring) and not fault(config):
+            tallest = min(max(problem.m, 16), 256 if ring else 128 // row_weight(problem))
+            if m <= tallest and bool(config["lds_stages"]) == bool(ring) and not fault(config):
                 yield config
