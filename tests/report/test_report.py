@@ -88,11 +88,12 @@ def test_messages_lose_their_host_user_and_folders(monkeypatch):
 
 
 def test_an_mi355x_gets_every_kind_of_step_in_order_of_worth():
-    names = [step.name for step in steps.plan_steps(named_target("gfx950"), "cuda", 1)]
+    planned = list(steps.plan_steps(named_target("gfx950"), "cuda", 1))
+    names, builds_aiter = [step.name for step in planned], [step.slow for step in planned[:13]]
     kinds = list(dict.fromkeys(name.split()[0] for name in names))
     assert kinds == ["time", "estimate", "entry", "route", "assumption", "launches", "aiter"]
     assert {"route linear hip_asm", "route moe aiter_ck", "route linear blas portable"} <= set(names)
-    assert len(set(names)) == len(names) and names[12] == "time 256x3072x1536"  # which may build aiter
+    assert len(set(names)) == len(names) and builds_aiter == sorted(builds_aiter)
     for words in steps.entry_commands("gemm", Path("entry.py"), 1):
         command, arguments = find_subcommand(words)
         command.make_context("fp4gemm", arguments)
