@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shlex
 import threading
@@ -10,9 +11,20 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import fp4gemm
 from fp4gemm.integrations.transformers.converting import tokens
+from fp4gemm.integrations.transformers.converting.blockwise import Blockwise
 from fp4gemm.nn.calibration.text import read_excerpts, windows_of
 from fp4gemm.nn.calibration.wide_products import Float32OnCpu
-from tests.convert.sources import add_tokenizer, config_in, converted, files_in, kl_in, refused, run
+from tests.convert.sources import (
+    add_tokenizer,
+    config_in,
+    converted,
+    deepseek,
+    files_in,
+    kl_in,
+    refused,
+    run,
+    write_text,
+)
 from tests.nn.any_model import any_model
 from tests.nn.folders import assert_same, edit_tensors, settings
 from tests.nn.tiny_models import logits, tiny, typical_error
@@ -226,3 +238,21 @@ def test_a_result_that_does_not_load_or_run_is_no_success(
 def test_a_kernel_that_fails_is_not_hidden(source, out, monkeypatch):
     monkeypatch.setattr("fp4gemm.nn.modules.MXFP4Experts.compute", lambda *inputs: 1 / 0)
     assert isinstance(run(source, out).exception, ZeroDivisionError) and not (out / "config.json").exists()
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_it_holds_one_block_at_a_time(calibrated, tmp_path, out, monkeypatch):
+    source, held = deepseek(tmp_path / "source", num_hidden_layers=3), []
+
+    @contextlib.contextmanager
+    def watching(self, block, visit=Blockwise.visit):
+        with visit(self, block):
+            weights = (*self.model.model.layers.named_parameters(), *self.model.model.layers.named_buffers())
+            held.append(
+                len({key.split(".")[0] for key, each in weights if each.dim() > 1 and any(each.stride())})
+            )
+            yield
+
+    monkeypatch.setattr(Blockwise, "visit", watching)
+    converted(source, out, *["--calibrate", write_text(tmp_path / "text.txt", 300)] * calibrated)
+    assert held == 9 * [1]  # to round each, and to run the source and the result
