@@ -40,7 +40,7 @@ def convert(
     ] = None,
     smooth: Annotated[
         bool | None,
-        typer.Option(help="Even out layers' inputs. Default: with --self-calibrate, in rotated a4w4."),
+        typer.Option(help="Even out layers' inputs, and take no LoRA. Default: in self-calibrated a4w4."),
     ] = None,
     exclude: Annotated[
         list[str] | None,
@@ -71,6 +71,7 @@ def convert(
         raise ImportError("convert needs the models extra: pip install 'fp4gemm[models]'") from None
     from fp4gemm.integrations.transformers.converting.pipeline import carry_out
     from fp4gemm.integrations.transformers.converting.plan import Options, Plan
+    from fp4gemm.nn.calibration.smoothing import smoothing_pays
 
     options = Options(
         precision=precision.value,
@@ -79,7 +80,7 @@ def convert(
         self_calibrate=self_calibrate,
         calibration_tokens=calibration_tokens,
         seed=seed,
-        smooth=bool(smooth),
+        smooth=smoothing_pays(precision.value, rotation, self_calibrate) if smooth is None else smooth,
         exclude=tuple(exclude or ()),
         include_head=include_head,
         format=format.value if format else None,

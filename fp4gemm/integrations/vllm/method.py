@@ -17,6 +17,7 @@ import fp4gemm
 from fp4gemm.format.rounding import BLOCK, NAN_SCALE, Rounding
 from fp4gemm.format.tensor import MXFP4Tensor, WeightSpec
 from fp4gemm.integrations.vllm import VARIABLE, logger
+from fp4gemm.nn.calibration.smoothed import SMOOTHED_KEY, WHY_NO_ADAPTERS
 
 
 class Settings(NamedTuple):
@@ -77,6 +78,8 @@ class Method:
         self.reloads_directly = direct_reload_enabled()
         if self.dtype not in (torch.bfloat16, torch.float16):
             raise refusal(name, f"the model's dtype is {self.dtype}; pass --dtype bfloat16 or float16")
+        if config.lora_config and getattr(config.model_config.hf_config, SMOOTHED_KEY, False):
+            raise ValueError(f"fp4gemm cannot serve with --enable-lora: {WHY_NO_ADAPTERS}")
         startup.unreported[name] = settings
 
     def keys(self, bank: str) -> tuple[str, str]:

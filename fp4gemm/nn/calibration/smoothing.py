@@ -18,8 +18,6 @@ from torch.utils._pytree import tree_leaves
 from fp4gemm.nn.float_layers import is_plain_linear, k_last, weight_names
 from fp4gemm.nn.fused_experts import is_fused_experts
 
-# Set in a smoothed model's config. Its layers' inputs are not those that the float model's adapters expect.
-SMOOTHED_KEY = "fp4gemm_smoothed"
 # Powers of two are exact but for fp16's subnormals. A wrong fold moves results by tens of percent.
 _TOLERANCE = 1e-3
 _LARGEST_SCALE = 32.0
@@ -56,6 +54,11 @@ class _Call(NamedTuple):
     name: str
     input: Any
     output: Any
+
+
+def smoothing_pays(precision: str, rotation: int | None, self_calibrated: bool) -> bool:
+    """It gains only in a4w4 and on text like the model's own, and with no rotation it can hurt."""
+    return precision == "a4w4" and rotation is not None and self_calibrated
 
 
 def typical_tokens(hidden: Tensor | None, real: Tensor | None) -> Tensor | None:
