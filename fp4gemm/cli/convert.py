@@ -71,7 +71,7 @@ def convert(
         raise ImportError("convert needs the models extra: pip install 'fp4gemm[models]'") from None
     from fp4gemm.integrations.transformers.converting.pipeline import carry_out
     from fp4gemm.integrations.transformers.converting.plan import Options, Plan
-    from fp4gemm.nn.calibration.smoothing import smoothing_pays
+    from fp4gemm.nn.calibration.options import smoothing_pays
 
     options = Options(
         precision=precision.value,

@@ -5,6 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from fp4gemm.nn import old_pickles
+from fp4gemm.nn.calibration.options import SelfCalibration
 from fp4gemm.nn.conversion import ConversionReport, ConvertedLayer
 from fp4gemm.nn.modules import MXFP4Experts, MXFP4Linear
 from fp4gemm.nn.warming import warm_up
@@ -23,6 +24,7 @@ __all__ = [
     "MXFP4Experts",
     "MXFP4Linear",
     "RowParallel",
+    "SelfCalibration",
     "TensorParallelExperts",
     "convert",
     "load",

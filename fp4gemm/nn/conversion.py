@@ -16,6 +16,8 @@ from fp4gemm.format.rounding import DEFAULT_ROUNDING, Rounding, decode_blocks
 from fp4gemm.format.tensor import MXFP4Tensor, describe, quantize
 from fp4gemm.nn.calibration.batches import read_batches
 from fp4gemm.nn.calibration.blocks import calibrate
+from fp4gemm.nn.calibration.options import SelfCalibration, should_smooth
+from fp4gemm.nn.calibration.sampling import own_batches
 from fp4gemm.nn.float_layers import counterpart, put_in_place, weights_of
 from fp4gemm.nn.old_pickles import _refuse_save_pretrained  # noqa: F401
 from fp4gemm.nn.selection import Selection, select
@@ -67,7 +69,8 @@ def convert(
     precision: str = "a16w4",
     rounding: Rounding = DEFAULT_ROUNDING,
     rotation: int | None = None,
-    calibration: Iterable[Any] | None = None,
+    calibration: SelfCalibration | Iterable[Any] | None = None,
+    smooth: bool | None = None,
     exclude: str | Iterable[str] = (),
     include_head: bool = False,
     batch_invariant: bool = False,
@@ -88,6 +91,9 @@ def convert(
         rotation: 32 rotates each block before it is rounded. It pays together with calibration.
         calibration: batches of [B, T] token ids, dicts of the model's inputs, or float inputs. With them,
             GPTQ rounds the weights so as to keep each layer's outputs, one block of the model at a time.
+            `SelfCalibration()` has a language model write its own.
+        smooth: even out layers' inputs before calibrating. The model then takes no adapter. By default,
+            with `SelfCalibration` in rotated "a4w4".
         exclude: shell-style patterns of modules to leave alone, with all that they contain. A pattern
             matches a whole name or its last dotted parts. One that matches nothing is an error.
         include_head: convert the output layer too, which costs the most accuracy.
@@ -106,13 +112,24 @@ def convert(
     names_of = {names[0]: names for names in selection.layers}
     if "" in names_of and device is None:
         device = weights_of(model)[0].device
+    smooth = should_smooth(smooth, model, precision, rotation, calibration)
+    if isinstance(calibration, SelfCalibration):
+        calibration = own_batches(model, calibration)
     batches = None if calibration is None else read_batches(calibration, model, list(names_of))
     report, work_device = begin_report(selection), device if work_device is None else work_device
     if batches is None:
         results = _round_to_nearest(model, list(names_of), rounding, rotation, device, work_device)
     else:
         results = calibrate(
-            model, list(names_of), batches, rounding, rotation, device, work_device, report.uncalibrated
+            model,
+            list(names_of),
+            batches,
+            rounding,
+            rotation,
+            device,
+            work_device,
+            report.uncalibrated,
+            smooth,
         )
 
     # Such as diffusers', which would fill the layers whose keys it misses with random numbers.

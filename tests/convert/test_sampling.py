@@ -1,7 +1,13 @@
 import pytest
 import torch
+import transformers
 
-from fp4gemm.nn.calibration.sampling import SelfCalibration, sample_text
+import fp4gemm
+from fp4gemm.nn import SelfCalibration
+from fp4gemm.nn.calibration.sampling import sample_text
+from tests.convert.sources import config_in, converted
+from tests.nn.any_model import any_model
+from tests.nn.folders import assert_same
 from tests.nn.tiny_models import logits, tiny
 
 
@@ -27,3 +33,27 @@ def test_tokens_are_drawn_from_the_models_own_distribution_whatever_its_settings
 def test_bad_options_are_named(options):
     with pytest.raises(ValueError, match=f"SelfCalibration's {next(iter(options))}"):
         SelfCalibration(**options)
+
+
+def test_python_calibrates_and_smooths_as_the_command_does(llama, out):
+    converted(llama, out, "--self-calibrate", "--calibration-tokens", 128, "--seed", 7, "--precision", "a4w4")
+    model = transformers.AutoModelForCausalLM.from_pretrained(llama)
+    fp4gemm.nn.convert(model, precision="a4w4", rotation=32, calibration=SelfCalibration(128, seed=7))
+    assert_same(fp4gemm.nn.load(out), model)
+    assert model.config.fp4gemm_smoothed and config_in(out)["fp4gemm_smoothed"]
+
+
+def test_a_model_that_cannot_write_asks_for_batches(monkeypatch):
+    def out_of_memory(*arguments, **options):
+        raise torch.OutOfMemoryError
+
+    large = tiny("llama")
+    monkeypatch.setattr(large, "generate", out_of_memory)
+    reasons = {
+        "cannot generate": torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 32)),
+        "only in answer": any_model("t5", "seq2seq"),
+        "too large": large,
+    }
+    for reason, model in reasons.items():
+        with pytest.raises(ValueError, match=f"{reason}.*pass batches"):
+            fp4gemm.nn.convert(model, calibration=SelfCalibration(128))

@@ -24,6 +24,7 @@ from fp4gemm.integrations.transformers.checkpoints.folders import replacing
 from fp4gemm.integrations.transformers.checkpoints.schemes import ROUNDING_KEY
 from fp4gemm.integrations.transformers.checkpoints.stored_layers import Unused
 from fp4gemm.integrations.transformers.checkpoints.writing import checkpoint_of
+from fp4gemm.nn.calibration.smoothed import SMOOTHED_KEY, mark_smoothed
 from fp4gemm.nn.float_forms import Conv1DAsLinear, FloatForm, turn_into
 from fp4gemm.nn.float_layers import remember_form
 from fp4gemm.nn.packed import PackedModule
@@ -183,6 +184,8 @@ def give_quantizer(
     # Parts may share a config, or have ones that are saved inside the whole model's.
     if whole := next(filter(has_mxfp4_layers, _transformers_models(model)), None):
         whole.config.quantization_config = whole.hf_quantizer.quantization_config
+        if getattr(whole.config, SMOOTHED_KEY, False):
+            mark_smoothed(whole)
 
 
 def _recall_float_forms(model: Any) -> None:

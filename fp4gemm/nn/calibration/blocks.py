@@ -16,6 +16,7 @@ from fp4gemm.format.tensor import MXFP4Tensor
 from fp4gemm.nn.calibration.batches import Batch
 from fp4gemm.nn.calibration.lockstep import Pass, in_lockstep
 from fp4gemm.nn.calibration.observers import Observer
+from fp4gemm.nn.calibration.smoothed import is_marked, mark_smoothed
 from fp4gemm.nn.calibration.smoothing import Fold, find_folds, smooth, typical_tokens
 from fp4gemm.nn.calibration.wide_products import Float32OnCpu
 
@@ -145,12 +146,9 @@ def calibrate(
     device: Device | None,
     work_device: Device | None,
     uncalibrated: dict[str, str],
-    smoothed: dict[str, str] | None = None,
+    smooth: bool,
 ) -> Generator[tuple[str, list[MXFP4Tensor]], None, None]:
-    """Yields each layer's name and rounded weights, for the caller to put in place before it asks again.
-
-    It smooths if it is given `smoothed` to fill in.
-    """
+    """Yields each layer's name and rounded weights, for the caller to put in place before it asks again."""
 
     @contextmanager
     def visit(block: str) -> Iterator[None]:
@@ -159,11 +157,12 @@ def calibrate(
         yield
         model.get_submodule(block).to(home)
 
-    calibrator = Calibrator(model, rounding, rotation, work_device, uncalibrated=uncalibrated)
-    if smoothed is not None:
-        calibrator.smooth, calibrator.smoothed = True, smoothed
+    calibrator = Calibrator(model, rounding, rotation, work_device, smooth, uncalibrated=uncalibrated)
     with closing(calibrator.blocks(layers, batches, visit)) as blocks:
         for _, rounded in blocks:
+            # At once, so that a conversion which is interrupted leaves it marked.
+            if calibrator.smoothed and not is_marked(model):
+                mark_smoothed(model)
             yield from rounded
 
 

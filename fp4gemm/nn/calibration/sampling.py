@@ -1,7 +1,6 @@
 """Calibration text that a model writes itself (Williams et al., arXiv 2410.17170)."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from fp4gemm.format.layouts import ceil_div
 from fp4gemm.nn.calibration.blocks import in_eval_mode
+from fp4gemm.nn.calibration.options import SelfCalibration
 from fp4gemm.nn.calibration.wide_products import Float32OnCpu
 
 LENGTH, AT_ONCE = 256, 32
@@ -16,18 +16,18 @@ LENGTH, AT_ONCE = 256, 32
 _FIRST_TOKENS = range(100, 5000)
 
 
-@dataclass(frozen=True)
-class SelfCalibration:
-    """For `convert(calibration=...)`: that many tokens, sampled from the float model at temperature 1."""
-
-    tokens: int = 32768
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        if type(self.tokens) is not int or self.tokens < 1:
-            raise ValueError(f"SelfCalibration's tokens is {self.tokens!r}; it must be a positive integer")
-        if type(self.seed) is not int or not 0 <= self.seed < 2**63:
-            raise ValueError(f"SelfCalibration's seed is {self.seed!r}; it must be from 0 to 2**63 - 1")
+def own_batches(model: Any, request: SelfCalibration) -> list[Tensor]:
+    """`sample_text` for a model that a user gave, with errors that say what to give in its place."""
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's wrapper
+    reason = why_it_cannot_write(model)
+    if any(each.is_meta for each in model.parameters()):
+        raise ValueError("calibration needs the model's weights, and they are on the meta device")
+    if reason is None:
+        try:
+            return sample_text(model, request)
+        except torch.OutOfMemoryError:
+            reason = "it is too large to sample from"
+    raise ValueError(f"the model cannot calibrate itself, as {reason}; pass batches of a text as calibration")
 
 
 def why_it_cannot_write(model: Any) -> str | None:

@@ -36,6 +36,10 @@ def mark_smoothed(model: nn.Module) -> None:
             setattr(module.config, SMOOTHED_KEY, True)
 
 
+def is_marked(module: nn.Module) -> bool:
+    return SMOOTHED_KEY in vars(module)
+
+
 def has_adapters(model: nn.Module) -> bool:
     return any(map(_is_tuner, model.modules()))
 
@@ -50,7 +54,7 @@ def _watch_for_tuners() -> None:
     """PEFT asks a model nothing. But each of its tuners takes the model as a child before it changes it."""
 
     def refuse(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if child is not None and SMOOTHED_KEY in vars(child) and _is_tuner(parent):
+        if child is not None and _is_tuner(parent) and any(map(is_marked, child.modules())):
             raise ValueError(WHY_NO_ADAPTERS)
 
     register_module_module_registration_hook(refuse)

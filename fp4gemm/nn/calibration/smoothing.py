@@ -56,11 +56,6 @@ class _Call(NamedTuple):
     output: Any
 
 
-def smoothing_pays(precision: str, rotation: int | None, self_calibrated: bool) -> bool:
-    """It gains only in a4w4 and on text like the model's own, and with no rotation it can hurt."""
-    return precision == "a4w4" and rotation is not None and self_calibrated
-
-
 def typical_tokens(hidden: Tensor | None, real: Tensor | None) -> Tensor | None:
     """Not padding, and not a sequence's first token, whose massive activations would rule the scales."""
     if hidden is None or hidden.dim() != 3:

@@ -20,7 +20,8 @@ from fp4gemm.integrations.transformers.converting.quality import checksum
 from fp4gemm.integrations.transformers.converting.shards import Shard, stored_layers
 from fp4gemm.nn.calibration.batches import Batch, read_batches
 from fp4gemm.nn.calibration.blocks import Calibrator, Rounded
-from fp4gemm.nn.calibration.sampling import SelfCalibration, sample_text
+from fp4gemm.nn.calibration.options import SelfCalibration
+from fp4gemm.nn.calibration.sampling import sample_text
 from fp4gemm.nn.calibration.smoothed import SMOOTHED_KEY
 from fp4gemm.nn.float_layers import weights_of
 
