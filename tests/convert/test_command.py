@@ -3,6 +3,7 @@ import os
 import shlex
 import threading
 import tracemalloc
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import fp4gemm
 from fp4gemm.integrations.transformers.converting import tokens
 from fp4gemm.integrations.transformers.converting.blockwise import Blockwise
+from fp4gemm.nn.calibration import wide_products
 from fp4gemm.nn.calibration.text import read_excerpts, windows_of
 from fp4gemm.nn.calibration.wide_products import Float32OnCpu
 from tests.convert.sources import (
@@ -256,3 +258,13 @@ def test_it_holds_one_block_at_a_time(calibrated, tmp_path, out, monkeypatch):
     monkeypatch.setattr(Blockwise, "visit", watching)
     converted(source, out, *["--calibrate", write_text(tmp_path / "text.txt", 300)] * calibrated)
     assert held == 9 * [1]  # to round each, and to run the source and the result
+
+
+def test_wide_products_give_the_experts_own_results():
+    model = tiny("qwen3_moe")
+    with (
+        Float32OnCpu(),
+        mock.patch.object(wide_products, "_expert_by_expert", wraps=wide_products._expert_by_expert) as used,
+    ):
+        ours = logits(model)
+    assert used.called and typical_error(ours, logits(model)) < 0.01

@@ -1,5 +1,6 @@
 """Runs a 16-bit model at a bearable speed on a CPU."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -16,7 +17,25 @@ class Float32OnCpu(TorchFunctionMode):
         if function in _PRODUCTS and args and args[0].is_cpu and args[0].element_size() == 2:
             named = {key: _widened(each) for key, each in (kwargs or {}).items()}
             return function(*map(_widened, args), **named).to(args[0].dtype)
+        if function is torch._grouped_mm and _is_narrow_bank(*args, **kwargs or {}):
+            return _expert_by_expert(*args, kwargs["offs"])
         return function(*args, **kwargs or {})
+
+
+def _is_narrow_bank(
+    x: Tensor, bank: Tensor, *others: Any, offs: Tensor | None = None, **options: Any
+) -> bool:
+    plain = not others and offs is not None and all(each is None for each in options.values())
+    return plain and x.is_cpu and x.element_size() == 2 and (x.dim(), bank.dim()) == (2, 3)
+
+
+def _expert_by_expert(x: Tensor, bank: Tensor, ends: Tensor) -> Tensor:
+    """A whole bank in fp32 might not fit. And oneDNN would keep a 16-bit kernel for each count of tokens."""
+    result = x.new_zeros(len(x), bank.shape[2])
+    for matrix, (start, end) in zip(bank, pairwise([0, *ends.tolist()]), strict=True):
+        if start < end:
+            result[start:end] = x[start:end].float() @ matrix.float()
+    return result
 
 
 def _widened(value: Any) -> Any:

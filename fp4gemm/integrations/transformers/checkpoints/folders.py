@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -82,7 +82,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return entries
 
 
-def read_tensors(folder: Path) -> dict[str, Tensor]:
+def read_tensors(folder: Path, read: Callable[[Path], dict[str, Tensor]] = load_file) -> dict[str, Tensor]:
     """Every tensor, mapped from its file and not yet read."""
     listed: dict[str, str] = {}
     if not (folder / WEIGHTS).is_file():
@@ -97,7 +97,7 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
         if not isinstance(name, str) or Path(name).name != name or not (folder / name).is_file():
             raise FileNotFoundError(f"{INDEX} lists {name}, which is not a file in {folder}")
         try:
-            tensors |= load_file(folder / name)
+            tensors |= read(folder / name)
         except SafetensorError as error:
             raise ValueError(f"{folder / name} is truncated or damaged: {error}") from None
     for key, name in listed.items():

@@ -1,7 +1,9 @@
 """A transformers model whose blocks have their weights only while they are in use."""
 
 import copy
+import ctypes
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,6 +17,9 @@ from fp4gemm.integrations.transformers.converting.placement import Placement
 from fp4gemm.nn.calibration.blocks import block_of
 from fp4gemm.nn.float_layers import is_plain_linear
 from fp4gemm.nn.fused_experts import is_fused_experts
+
+# glibc keeps what one block frees, in holes that the next does not fit.
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", int) if sys.platform == "linux" else int
 
 
 def empty_model(config: Any, dtype: torch.dtype) -> Any:
@@ -93,6 +98,7 @@ class Blockwise:
     def release(self, block: str) -> None:
         for key in self._keys[block]:
             self._set(key, self._absent(self._get(key)))
+        _trim_heap(0)
 
     @contextmanager
     def whole(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """A checkpoint's tensors as floats, whether its files hold them so or in FP8 or NVFP4."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -26,14 +27,25 @@ _ACTIVATION_SCALE = re.compile(
 _UNREADABLE = re.compile(r"\.(weight_packed|weight_g_idx|g_idx|qweight|pre_quant_scale|weight_zero_point)$")
 
 
+def outlines_in(path: Path) -> dict[str, Tensor]:
+    """Meta tensors, from the file's header. To map a tensor would bring some of it into memory."""
+    with safe_open(path, "pt") as file:
+        parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+        by_size = sorted(parts, key=lambda key: -math.prod(parts[key].get_shape()))
+        smallest = {parts[key].get_dtype(): key for key in by_size}
+        dtypes = {name: file.get_tensor(key).dtype for name, key in smallest.items()}
+        return {
+            key: torch.empty(each.get_shape(), dtype=dtypes[each.get_dtype()], device="meta")
+            for key, each in parts.items()
+        }
+
+
 class TensorFiles:
     """A mapped page stays in the process until its file is closed, so each read maps the files anew."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.outlines = {
-            key: torch.empty_like(each, device="meta") for key, each in read_tensors(folder).items()
-        }
+        self.outlines = read_tensors(folder, outlines_in)
         if (folder / WEIGHTS).is_file():
             self.file_of = dict.fromkeys(self.outlines, WEIGHTS)
         else:

@@ -12,12 +12,13 @@ from fp4gemm.files import write_atomically
 from fp4gemm.format.rounding import NAN_SCALE
 from fp4gemm.format.tensor import MXFP4Tensor, quantize
 from fp4gemm.integrations.transformers.checkpoints.describing import config_entries, dense_names
-from fp4gemm.integrations.transformers.checkpoints.folders import CONFIG, INDEX, read_json, read_tensors
+from fp4gemm.integrations.transformers.checkpoints.folders import CONFIG, INDEX, read_json
 from fp4gemm.integrations.transformers.converting.blockwise import Blockwise
 from fp4gemm.integrations.transformers.converting.destination import Destination, Record
 from fp4gemm.integrations.transformers.converting.plan import USE_A_FILE, Plan
 from fp4gemm.integrations.transformers.converting.quality import checksum
 from fp4gemm.integrations.transformers.converting.shards import Shard, stored_layers
+from fp4gemm.integrations.transformers.converting.source import outlines_in
 from fp4gemm.nn.calibration.batches import Batch, read_batches
 from fp4gemm.nn.calibration.blocks import Calibrator, Rounded
 from fp4gemm.nn.calibration.options import SelfCalibration
@@ -141,15 +142,15 @@ def _kept(plan: Plan, shard: Shard, changed: Collection[str] = ()) -> dict[str, 
 
 def write_index_and_config(plan: Plan, destination: Destination, smoothed: bool) -> None:
     """The config is the source's, with only what says how the model is quantised."""
-    file_of, size = {}, 0
+    file_of, on_disk = {}, {}
     for shard in plan.shards:
-        for key, tensor in load_file(destination.work / shard.file).items():
-            file_of[key], size = shard.file, size + tensor.nbytes
+        for key, outline in outlines_in(destination.work / shard.file).items():
+            file_of[key], on_disk[key] = shard.file, outline
+    on_disk, size = dict(sorted(on_disk.items())), sum(each.nbytes for each in on_disk.values())
     destination.write_json(
         INDEX, {"metadata": {"total_size": size}, "weight_map": dict(sorted(file_of.items()))}
     )
 
-    on_disk = dict(sorted(read_tensors(destination.work).items()))
     matrices = (key.removesuffix(".weight_scale") for key in on_disk if key.endswith(".weight_scale"))
     # A tied head is not stored, and engines know it by the name that it would have.
     tied = {
