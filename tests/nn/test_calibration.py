@@ -88,7 +88,19 @@ def test_each_layer_is_calibrated_on_what_the_float_model_gives_it(monkeypatch):
     monkeypatch.setattr(observers, "gptq", lambda w, h, *rest: found.append(h.clone()) or gptq(w, h, *rest))
     convert(model, calibration=iter(batches), exclude="lm_head", work_device="cpu")
     assert len(found) == 8  # q, k and v share one, as do gate and up
-    assert relative(found[-1][0], torch.cat(expected).T @ torch.cat(expected)) < 1e-5
+    capped = torch.cat([each.renorm(2, 0, each.norm(dim=1).median()) for each in expected])
+    assert relative(found[-1][0], capped.T @ capped) < 1e-5
+
+
+def test_a_token_with_massive_activations_does_not_drown_the_others():
+    layer, seen, unseen = nn.Linear(96, 40), correlated(2000, 96), correlated(500, 96)
+    massive = seen.clone()
+    massive[::250, 3] = 1e4
+    usual, found = (
+        relative(convert(copy.deepcopy(layer), calibration=each[None])(unseen), layer(unseen))
+        for each in (seen, massive)
+    )
+    assert found < 1.2 * usual
 
 
 def test_it_works_a_block_at_a_time(monkeypatch):
