@@ -14,7 +14,7 @@ VLLM_ENV := .cache/vllm
 VLLM_PIP := $(VLLM_ENV)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint test-newest-triton test-true-size test-rocm test-vllm gpu-report refit llvm
+.PHONY: demo test test-qlora lint test-newest-triton test-true-size test-rocm test-vllm gpu-report refit llvm
 
 demo: .venv/installed
 	$(RUN) fp4gemm run 16 2112 7168
@@ -43,6 +43,10 @@ test-rocm: .venv/dev-installed .cache/aiter/fetched llvm
 	$(RUN) scripts.rocm.ck_build $(CK_STAGES)
 	$(RUN) pytest -n $(JOBS) --maxprocesses 16 --rocm -m rocm tests/aiter $(PYTEST_ARGS)
 	$(RUN) tests.aiter.ck_estimates
+
+# Fine-tunes SmolLM2 with TRL, then merges, saves and loads it.
+test-qlora: .venv/dev-installed
+	$(BIN)/python benchmarks/qlora_recipe.py load
 
 # Real vLLM engines on the CPU. docs/vllm.md says what stands in for the GPU, and how to test on one.
 test-vllm: $(VLLM_ENV)/installed
