@@ -18,14 +18,9 @@ from tests.docs.running import furnish, run_examples
 # Pages whose examples do not follow the convention yet.
 UNCHECKED = {
     "accuracy",
-    "checkpoints",
     "converting",
     "estimates",
     "leaderboards",
-    "lora",
-    "models",
-    "api",
-    "parallel",
     "simulator",
 }
 PAGES = [page for page in PAGES if page.stem not in UNCHECKED]

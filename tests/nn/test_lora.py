@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 
 import peft
 import pytest
@@ -145,6 +146,37 @@ def test_an_adapter_that_holds_a_frozen_layers_bytes_opens(tmp_path):
     }
     save_file(tensors, tmp_path / "adapter_model.safetensors")
     assert torch.equal(logits(peft.PeftModel.from_pretrained(base, tmp_path)), logits(model))
+
+
+@pytest.mark.filterwarnings("ignore:Found missing adapter keys")
+@pytest.mark.parametrize(
+    "family, targets, step",
+    [
+        ("qwen3_moe", "all-linear", {"target_parameters": ["gate.weight"]}),
+        (
+            "deepseek_v3",
+            ["o_proj", "down_proj"],
+            {"target_modules": ["o_proj", "mlp.down_proj", "shared_experts.down_proj"]},
+        ),
+    ],
+)
+def test_an_adapter_that_targets_experts_and_holds_nothing_for_them_opens(family, targets, step, tmp_path):
+    """As release 0.1 saved one. The changelog's step takes its experts back to our kernels."""
+    base = convert(tiny(family))
+    model = with_lora(copy.deepcopy(base), target_modules=targets, init_lora_weights=True)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name and ".experts." not in name:
+            parameter.data.normal_(std=0.1)
+    model.save_pretrained(tmp_path)
+    tensors = load_file(path := tmp_path / "adapter_model.safetensors")
+    save_file({key: each.clone() for key, each in tensors.items() if ".experts." not in key}, path)
+    for changes in {}, step:
+        config = peft.LoraConfig(**{"r": 32, "target_modules": targets} | changes)
+        if family == "qwen3_moe":
+            config = dataclasses.replace(peft.LoraConfig.from_pretrained(tmp_path), **changes)
+        opened = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path, config=config)
+        assert typical_error(logits(opened), logits(model)) < 0.02
+        assert any(".experts.lora" in name for name, _ in opened.named_parameters()) != bool(changes)
 
 
 def reopened(folder):

@@ -15,6 +15,7 @@ from fp4gemm.routing.router import routes_for
 from fp4gemm.routing.table.checks import row_problems
 from fp4gemm.routing.table.edit import save_row
 from fp4gemm.routing.table.files import read_rows
+from tests.nn.tiny_models import typical_error
 from tests.support import DATA
 
 FIRST, SECOND = DATA / "releases" / "756e4aa", DATA / "releases" / "256827b"
@@ -121,6 +122,17 @@ def test_a_checkpoint_or_a_pickled_model_runs_and_saves_again(path, tmp_path):
     assert_as_the_release(logits(model, tokens), expected)
     fp4gemm.nn.save(model, tmp_path)
     assert_as_the_release(logits(fp4gemm.nn.load(tmp_path), tokens), expected)
+
+
+@each_file(["model.pt", "loaded-model.pt"], ["rotated-model.pt", "quantized-on-load-model.pt"])
+def test_a_pickled_model_gains_its_quantiser_as_the_changelog_says(path):
+    model, (tokens, _) = torch.load(path, weights_only=False), expected_of(path)
+    for layer in model.modules():
+        if hasattr(layer, "precision"):
+            layer.precision = "a16w4"
+    expected = logits(model, tokens)
+    assert typical_error(logits(fp4gemm.nn.convert(model, exclude="*").dequantize(), tokens), expected) < 0.03
+    assert not any(hasattr(layer, "precision") for layer in model.modules())
 
 
 def test_a_rotated_models_state():
