@@ -7,15 +7,17 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import pytest
 import torch
 
 ON_GPU = torch.cuda.is_available()
 PROMPTS = [[(37 * i * i + 101 * length) % 509 for i in range(length)] for length in (70, 21, 3)]
 NEW_TOKENS = 8
+two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.vllm.preload"])
-_OPTIONS = {
+OPTIONS = {
     "dtype": "bfloat16",
     "skip_tokenizer_init": True,
     "max_model_len": 128,
@@ -33,24 +35,27 @@ _OPTIONS = {
 def start(folder, **options):
     from vllm import LLM
 
-    return LLM(str(folder), **_OPTIONS | options)
+    return LLM(str(folder), **OPTIONS | options)
+
+
+def sampling():
+    from vllm import SamplingParams
+
+    return SamplingParams(
+        temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0, prompt_logprobs=0, detokenize=False
+    )
+
+
+def answer_of(result):
+    """A prompt's tokens with the new ones, and the log-probability of each but the first."""
+    (new,) = result.outputs
+    tokens, steps = [*result.prompt_token_ids, *new.token_ids], [*result.prompt_logprobs, *new.logprobs]
+    return tokens, [step[token].logprob for step, token in zip(steps[1:], tokens[1:], strict=True)]
 
 
 def generate(llm):
-    """For each prompt, its tokens with the new ones, and the log-probability of each but the first."""
-    from vllm import SamplingParams
-
-    sampling = SamplingParams(
-        temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0, prompt_logprobs=0, detokenize=False
-    )
-    answers = []
-    for result in llm.generate([{"prompt_token_ids": ids} for ids in PROMPTS], sampling, use_tqdm=False):
-        (new,) = result.outputs
-        tokens, steps = [*result.prompt_token_ids, *new.token_ids], [*result.prompt_logprobs, *new.logprobs]
-        answers.append(
-            (tokens, [step[token].logprob for step, token in zip(steps[1:], tokens[1:], strict=True)])
-        )
-    return answers
+    prompts = [{"prompt_token_ids": ids} for ids in PROMPTS]
+    return [answer_of(result) for result in llm.generate(prompts, sampling(), use_tqdm=False)]
 
 
 def answer(folder, **options):

@@ -6,7 +6,7 @@ import torch
 from fp4gemm import Rounding
 from fp4gemm.format.layouts import PREPARED_LAYOUTS
 from tests.vllm.checkpoints import PROBE_TOLERANCE, TOLERANCE, edit, gap, load, probe_error, write
-from tests.vllm.engines import ON_GPU, answer, answer_and_probe, generate, in_process, start
+from tests.vllm.engines import ON_GPU, answer, answer_and_probe, generate, in_process, start, two_ranks
 
 EXPERTS_ONLY = {"exclude": ["lm_head", "self_attn"]}
 ROTATED = {"rotation": 32}
@@ -50,7 +50,6 @@ MOE_CASES = (
     ("gpt_oss", "quark", "a16w4", ROTATED),
     ("gpt_oss", "compressed-tensors", "a16w4", ROTATED),
 )
-two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 
 
 @two_ranks

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.vllm.checkpoints import TOLERANCE, edit, gap, load, write
-from tests.vllm.engines import generate, in_process, start
+from tests.vllm.engines import generate, in_process, start, two_ranks
 
 
 def refused(folder, **options):
@@ -89,7 +89,7 @@ def test_the_compile_cache_is_keyed_by_all_that_changes_the_graph(tmp_path):
     assert len(set(keys)) == len(keys) and key() == keys[0]
 
 
-@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
+@two_ranks
 def test_a_shard_that_cuts_a_block_is_refused(tmp_path):
     folder = write(tmp_path, "mistral", "compressed-tensors", sizes={"intermediate_size": 288})
     message = refused(folder, tensor_parallel_size=2)

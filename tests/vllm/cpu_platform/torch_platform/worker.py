@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import torch
 from vllm import _cpu_ops, _custom_ops
-from vllm.v1.worker.cpu_worker import CPUWorker
+
+from torch_platform.ranks import CPUWorker
 
 __all__ = ["CPUWorker"]
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
