@@ -1,4 +1,4 @@
-"""Single expert layers, built and loaded by vLLM, with no engine round them. Use them through `in_process`."""
+"""Single expert layers, built and loaded by vLLM, with no engine. Use them through `in_process`."""
 
 import tempfile
 from contextlib import contextmanager
@@ -42,7 +42,7 @@ def replayed(call):
 
 @torch.inference_mode()
 def in_both_layouts(experts, *inputs):
-    """The routed experts' result for x, weights and ids: as a list, and through vLLM's batching dispatcher."""
+    """The routed experts' result for x, weights and ids: as a list, and batched by vLLM's dispatcher."""
     from vllm.model_executor.layers.fused_moe.prepare_finalize import BatchedPrepareAndFinalize
 
     x, weights, ids = (each.to(DEVICE) for each in inputs)

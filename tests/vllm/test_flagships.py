@@ -7,7 +7,6 @@ import importlib
 import json
 from unittest import mock
 
-import pytest
 import torch
 from safetensors.torch import save_file
 
@@ -184,3 +183,16 @@ def test_kimi_k3s_experts_are_ours_and_its_float_layers_are_vllms(tmp_path):
     assert_match(results, layer, precision="a16w4", activation=fp4gemm.SiTU(gate_limit=4, up_limit=25))
     assert not methods["block_sparse_moe.routed_expert_up_proj"].startswith("Fp4gemm")
     assert "fp4gemm runs 1 MXFP4 layers, in a16w4" in log
+
+
+def test_deepseek_v4s_fp8_experts_stay_with_vllm(tmp_path):
+    """As its base models have them."""
+    folder = write_deepseek(tmp_path, loud_layer(HIDDEN), expert_dtype="fp8")
+    assert in_process(takes_experts, folder)[0] is False
+    assert in_process(takes_experts, write_deepseek(tmp_path, loud_layer(HIDDEN)))[0] is True
+
+
+def takes_experts(folder):
+    with one_rank(folder) as config:
+        layer = mock.Mock(**{"expert_map_manager.num_fused_shared_experts": 0})
+        return config.quant_config.settings_of(layer, "model.layers.0.ffn.experts") is not None

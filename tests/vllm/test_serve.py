@@ -1,50 +1,21 @@
 """SmolLM2 from the hub, through `fp4gemm convert` and `vllm serve`."""
 
 import json
-import os
 import socket
-import subprocess
-import sys
-import time
 import urllib.request
-from contextlib import contextmanager, suppress
 
-import psutil
 import torch
 from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
 from fp4gemm.cli import app
 from tests.vllm.checkpoints import load
-from tests.vllm.engines import ON_GPU
+from tests.vllm.servers import serving, wait_until_ready
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MESSAGES = [{"role": "user", "content": "What is the capital of France?"}]
 # Straight to the server, whatever proxy the environment names.
 fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
-
-
-@contextmanager
-def serving(folder, log):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    options = f"--host 127.0.0.1 --port {port} --max-model-len 128 --max-num-seqs 2 --enforce-eager"
-    options += " --kv-cache-memory-bytes 33554432 --gpu-memory-utilization 0.02"
-    command = [os.path.join(os.path.dirname(sys.executable), "vllm"), "serve", folder, *options.split()]
-    env = os.environ | {"FP4GEMM_VLLM": "1"} | ({} if ON_GPU else {"TORCHDYNAMO_DISABLE": "1"})
-    with log.open("w") as file:
-        server = psutil.Popen(command, env=env, stdout=file, stderr=subprocess.STDOUT)
-    try:
-        deadline = time.monotonic() + 600
-        while "Application startup complete" not in log.read_text():
-            assert server.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.2)
-        yield server, f"http://127.0.0.1:{port}"
-    finally:
-        with suppress(psutil.NoSuchProcess):
-            for process in [*server.children(recursive=True), server]:
-                process.kill()
-        server.wait()
 
 
 def test_a_converted_model_answers_a_chat_request(tmp_path):
@@ -57,9 +28,14 @@ def test_a_converted_model_answers_a_chat_request(tmp_path):
         "logprobs": True,
         "return_token_ids": True,
     }
-    with serving(folder, log) as (server, address):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with serving(folder, f"--host 127.0.0.1 --port {port}", log) as server:
+        wait_until_ready([server], [log])
         request = urllib.request.Request(
-            f"{address}/v1/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+            f"http://127.0.0.1:{port}/v1/chat/completions",
+            json.dumps(body).encode(),
+            {"Content-Type": "application/json"},
         )
         with fetch(request, timeout=300) as response:
             (choice,) = json.load(response)["choices"]

@@ -8,8 +8,12 @@ import sys
 import pytest
 import torch
 
+from fp4gemm.ops.rehearsal import rehearse
 from tests.vllm.checkpoints import TOLERANCE, edit, gap, load, write
-from tests.vllm.engines import generate, in_process, start, two_ranks
+from tests.vllm.engines import generate, in_process, probe, start, two_ranks
+from tests.vllm.layers import DEVICE, one_rank
+
+FORMATS = "gpt_oss_mxfp4", "mxfp4", "deepseek_v4_fp8", "compressed-tensors", "quark"
 
 
 def refused(folder, **options):
@@ -33,7 +37,7 @@ def state_after_loading_plugins(version=None):
 
     vllm.__version__ = version or vllm.__version__
     load_general_plugins()
-    configs = [get_quantization_config(name) for name in ("gpt_oss_mxfp4", "compressed-tensors", "quark")]
+    configs = [get_quantization_config(name) for name in FORMATS]
     return (
         {each.__module__.split(".")[0] for each in configs},
         list(vllm.envs.compile_factors()),
@@ -142,6 +146,60 @@ def start_with_gelu(folder):
     return try_to_start(folder)
 
 
+def build_model(folder, **options):
+    from vllm.model_executor.model_loader import get_model_loader
+
+    with one_rank(folder, **options) as config, torch.device(DEVICE):
+        get_model_loader(config.load_config).create_model(
+            vllm_config=config, model_config=config.model_config
+        )
+
+
+def as_mimos_fp8(tensors, config):
+    config["quantization_config"] = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "store_dtype": "mxfp4",
+    }
+
+
+def ignore_every_layer(tensors, config):
+    config["quantization_config"]["ignore"] = ["re:.*"]
+
+
+def as_floats(tensors, config):
+    del config["quantization_config"]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (as_mimos_fp8, "vLLM loads it as 'fp8', and the plugin takes only gpt_oss_mxfp4, mxfp4, "),
+        (ignore_every_layer, "its quantization_config gives MXFP4 to no linear layer or experts"),
+        (as_floats, None),
+    ],
+)
+def test_start_up_says_why_no_layer_is_taken(tmp_path, change, cause):
+    _, log = in_process(build_model, edit(write(tmp_path, "mistral", "compressed-tensors"), change))
+    message = "FP4GEMM_VLLM is set, but fp4gemm runs none of this model's MXFP4 layers: "
+    assert message + cause in log if cause else message not in log
+
+
+def invariance_of_calls(folder):
+    from vllm.model_executor.model_loader import get_model
+
+    with one_rank(folder) as config:
+        calls = rehearse(functools.partial(probe, get_model(vllm_config=config)))
+    return {call.problem.op: call.problem.batch_invariant for call in calls}
+
+
+@pytest.mark.parametrize("is_set", [False, True])
+def test_vllms_switch_makes_our_calls_batch_invariant(tmp_path, is_set):
+    env = {"VLLM_BATCH_INVARIANT": str(int(is_set))}
+    found, _ = in_process(invariance_of_calls, write(tmp_path, "qwen3_moe", "quark"), env=env)
+    assert found == {"linear": is_set, "moe": is_set}
+
+
 def methods(model):
     return {
         name: type(getattr(layer, "quant_method", None)).__name__ for name, layer in model.named_modules()
@@ -174,7 +232,7 @@ def test_layers_in_other_formats_stay_with_vllm(tmp_path):
     assert found[name] == "CompressedTensorsLinearMethod"
     assert found["model.layers.1.mlp.gate_up_proj"] == "UnquantizedLinearMethod"
     assert found["model.layers.0.mlp.down_proj"] == "Fp4gemmLinearMethod"
-    assert "fp4gemm runs 6 MXFP4 layers" in log
+    assert "fp4gemm runs 6 MXFP4 layers" in log and "runs none" not in log
     assert gap(answers, load(folder)) < TOLERANCE["a8w4"]
 
 

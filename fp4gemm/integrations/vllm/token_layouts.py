@@ -31,6 +31,8 @@ def run_batches(moe: Moe, x: Tensor, out: Tensor, counts: Tensor, most_rows: int
     if target_of(x.device).arch == "cpu":
         is_token = torch.arange(capacity) < counts[:, None]
         ids, tokens = is_token.nonzero()[:, :1].int(), x[is_token]
+        if len(tokens) > most_rows:
+            raise ValueError(f"the experts have {len(tokens)} rows, where at most {most_rows} were expected")
         results = torch.empty_like(tokens)
         moe(tokens, torch.ones(ids.shape, dtype=torch.float32), ids, results)
         out[is_token] = results
