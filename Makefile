@@ -12,6 +12,7 @@ JOBS ?= auto
 VLLM ?= vllm==0.36.0
 VLLM_ENV := .cache/vllm
 VLLM_PIP := $(VLLM_ENV)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts
+APT := $(shell test "$$(id -u)" = 0 || echo sudo) apt-get
 export PATH := $(BIN):$(PATH)
 
 .PHONY: demo test test-qlora lint test-newest-triton test-true-size test-rocm test-vllm gpu-report refit llvm
@@ -50,6 +51,7 @@ test-qlora: .venv/dev-installed
 
 # Real vLLM engines on the CPU. docs/vllm.md says what stands in for the GPU, and how to test on one.
 test-vllm: $(VLLM_ENV)/installed
+	command -v ip >/dev/null || { $(APT) update -qq && $(APT) install -y -qq iproute2; }
 	$(VLLM_ENV)/bin/python -m pytest -n $(JOBS) --maxprocesses 4 tests/vllm $(PYTEST_ARGS)
 
 # Times and checks fp4gemm on this machine's GPU, into gpu-report.json.
@@ -66,8 +68,7 @@ refit: .venv/dev-installed .cache/aiter/fetched llvm
 llvm:
 	@for tool in clang-22 ld.lld-22 llvm-objdump-22 clang-format-22; do \
 	  command -v $$tool >/dev/null && continue; \
-	  sudo=$$(test "$$(id -u)" = 0 || echo sudo); \
-	  $$sudo apt-get update -qq && $$sudo apt-get install -y -qq clang-22 lld-22 llvm-22 clang-format-22; exit; \
+	  $(APT) update -qq && $(APT) install -y -qq clang-22 lld-22 llvm-22 clang-format-22; exit; \
 	done
 
 .venv/installed: pyproject.toml
@@ -83,12 +84,12 @@ llvm:
 	touch $@
 
 # vLLM's own wheel, which is built for CUDA, without those of its needs that are for a GPU or would bring one in.
-$(VLLM_ENV)/installed: pyproject.toml
+$(VLLM_ENV)/installed: pyproject.toml Makefile
 	test -d $(VLLM_ENV) || $(PYTHON) -m venv $(VLLM_ENV)
 	$(VLLM_PIP) --no-deps "$(VLLM)" xgrammar==0.2.9 compressed-tensors==0.20.1 loguru
 	sed -n 's/^Requires-Dist: //p' $(VLLM_ENV)/lib/*/site-packages/vllm-*.dist-info/METADATA \
 	  | grep -viEf tests/vllm/gpu-needs.txt > $(VLLM_ENV)/needs.txt
-	$(VLLM_PIP) "$(TORCH)" -r $(VLLM_ENV)/needs.txt pytest pytest-xdist hypothesis \
+	$(VLLM_PIP) "$(TORCH)" -r $(VLLM_ENV)/needs.txt pytest pytest-xdist hypothesis httpx \
 	  --editable ".[models]" --editable tests/vllm/cpu_platform
 	touch $@
 
