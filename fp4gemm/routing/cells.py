@@ -31,7 +31,7 @@ _VALUES: dict[str, Any] = {
     **dict.fromkeys(("bias", "gate_up_bias", "down_bias", "topk_weights"), _FLOATS),
     **dict.fromkeys(("topk_ids", "expert_map"), _IDS),
 }
-_RECORDS = {"rounding": (Rounding,), "activation": ACTIVATIONS}
+_RECORDS: dict[str, tuple[type, ...]] = {"rounding": (Rounding,), "activation": ACTIVATIONS}
 
 
 def option_cells(problem: Problem) -> dict[str, str]:

@@ -3,11 +3,10 @@
 import asyncio
 
 import pytest
-import torch
 
 from fp4gemm.format.layouts import PREPARED_LAYOUTS
 from tests.vllm.checkpoints import TOLERANCE, gap, load, write
-from tests.vllm.engines import OPTIONS, PROMPTS, answer_of, in_process, sampling, two_ranks
+from tests.vllm.engines import ON_GPU, OPTIONS, PROMPTS, answer_of, in_process, sampling, two_ranks
 
 pytestmark = two_ranks
 EXPERTS = "model.layers.0.mlp.experts.routed_experts"
@@ -17,10 +16,14 @@ class Inspection:
     """vLLM adds these methods to its workers."""
 
     def held_experts(self):
-        """The class that runs the first layer's experts, and a checksum of each that this rank holds."""
+        """The class and layout of the first layer's experts, and a checksum of each that this rank holds."""
         layer = self.get_model().get_submodule(EXPERTS)
         checksums = sum(weights.sum(1) for weights in layer.get_expert_weights())
-        return type(layer.quant_method.moe_kernel.fused_experts).__name__, checksums.tolist()
+        method = layer.quant_method
+        return [
+            type(method.moe_kernel.fused_experts).__name__,
+            method.specs["w2_"].layout,
+        ], checksums.tolist()
 
 
 async def _rounds(folder, rounds, options):
@@ -68,9 +71,9 @@ def run(*args, **options):
 )
 def test_with_an_idle_rank_and_after_experts_have_moved(tmp_path, backend, kind, layout):
     """The layouts are the GPUs', in which experts must move too."""
-    if torch.cuda.is_available() and backend == "alltoall_batched":
+    if ON_GPU and backend == "alltoall_batched":
         pytest.skip("vLLM gathers tokens in its place")
-    # No bank's rows then fill aiter's padding of 256.
+    # With five experts on each rank, aiter's layout pads the scales after the last.
     folder = write(tmp_path, "qwen3_moe", "quark", sizes={"num_experts": 8})
     balancing = {"window_size": 4, "step_interval": 6, "num_redundant_experts": 2, "use_async": False}
     rounds = run(
@@ -84,7 +87,8 @@ def test_with_an_idle_rank_and_after_experts_have_moved(tmp_path, backend, kind,
     )
     model = load(folder)
     for answers, found, _ in rounds:
-        assert found == kind and gap(answers, model) < TOLERANCE["a16w4"]
+        assert found[0] == kind and (ON_GPU or found[1] == layout)
+        assert gap(answers, model) < TOLERANCE["a16w4"]
     first, *later = (held for _, _, held in rounds)
     assert any(set(held) - set(first) for held in later), "rank 0 was sent no expert"
 

@@ -36,7 +36,7 @@ def test_an_engine_matches(tmp_path, family, format, precision, more):
     (answers, probed), log = in_process(answer_and_probe, folder)
     assert gap(answers, load(folder)) < TOLERANCE[precision]
     assert probe_error(probed, load(folder)) < PROBE_TOLERANCE
-    assert log.count("fp4gemm runs") == 1
+    assert log.count("fp4gemm runs") == 1 and "fp4gemm takes none" not in log
     graphs = "PIECEWISE" if family == "llama4_text" else "FULL"  # vLLM captures no chunked attention
     assert not ON_GPU or ("Compiling a graph" in log and f"Capturing CUDA graphs ({graphs})" in log)
 

@@ -181,7 +181,7 @@ def as_floats(tensors, config):
 )
 def test_start_up_says_why_no_layer_is_taken(tmp_path, change, cause):
     _, log = in_process(build_model, edit(write(tmp_path, "mistral", "compressed-tensors"), change))
-    message = "FP4GEMM_VLLM is set, but fp4gemm runs none of this model's MXFP4 layers: "
+    message = "FP4GEMM_VLLM is set, but fp4gemm takes none of this model's MXFP4 layers: "
     assert message + cause in log if cause else message not in log
 
 
@@ -232,7 +232,7 @@ def test_layers_in_other_formats_stay_with_vllm(tmp_path):
     assert found[name] == "CompressedTensorsLinearMethod"
     assert found["model.layers.1.mlp.gate_up_proj"] == "UnquantizedLinearMethod"
     assert found["model.layers.0.mlp.down_proj"] == "Fp4gemmLinearMethod"
-    assert "fp4gemm runs 6 MXFP4 layers" in log and "runs none" not in log
+    assert "fp4gemm runs 6 MXFP4 layers" in log and "takes none" not in log
     assert gap(answers, load(folder)) < TOLERANCE["a8w4"]
 
 

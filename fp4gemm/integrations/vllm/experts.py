@@ -148,7 +148,7 @@ class Fp4gemmExpertsMethod(Method, FusedMoEMethodBase):
                 ids = x.new_zeros(1, slots, dtype=self.topk_indices_dtype)
                 self.run(layer, x, ids.float(), ids, torch.empty_like(x), layer.expert_map)
 
-        options = self.activation, top_k, shared, self.moe.has_bias, layer.use_ep, type(dispatcher)
+        options = self.activation, top_k, shared, self.moe.has_bias, layer.use_ep, type(dispatcher).__name__
         self.warm_up(example, *options, max_tokens=most_tokens * top_k if is_batched else most_tokens)
         if is_batched:
             warm_up_batches(layer.local_num_experts, x)

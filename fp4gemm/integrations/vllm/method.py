@@ -110,7 +110,7 @@ class Method:
         weight = MXFP4Tensor.from_packed(codes, scales, rotation=self.settings.rotation).prepare()
         if weight.layout == "aiter" and len(weight.shape) == 3:
             # vLLM moves an expert as an equal share of each parameter, so no padding may follow the last.
-            weight = replace(weight, scales=weight.scales[: weight.shape[:2].numel()])
+            weight = replace(weight, scales=weight.scales[: weight.shape[0] * weight.shape[1]])
         self.specs[bank] = weight.spec
         for key, buffer in zip(keys, (weight.data, weight.scales), strict=True):
             # A direct reload needs the loaded storage kept, though a layout may use little of it.

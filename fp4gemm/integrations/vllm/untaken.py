@@ -21,15 +21,20 @@ def watch_models() -> None:
     @functools.wraps(create_model)
     def create_and_check(self: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
         model = create_model(self, vllm_config, model_config, *args, **kwargs)
-        methods = (getattr(layer, "quant_method", None) for layer in model.modules())
-        if _has_mxfp4(model_config) and not any(isinstance(method, Method) for method in methods):
+        if _has_mxfp4(model_config) and not any(map(_is_ours, model.modules())):
             cause = _cause(vllm_config, model_config)
             logger.warning(
-                "%s is set, but fp4gemm runs none of this model's MXFP4 layers: %s", VARIABLE, cause
+                "%s is set, but fp4gemm takes none of this model's MXFP4 layers: %s", VARIABLE, cause
             )
         return model
 
     BaseModelLoader.create_model = create_and_check
+
+
+def _is_ours(layer: object) -> bool:
+    """vLLM may wrap our method in one that rotates the input."""
+    method = getattr(layer, "quant_method", None)
+    return method is not None and (isinstance(method, Method) or _is_ours(method))
 
 
 def _has_mxfp4(model_config: Any) -> bool:

@@ -44,7 +44,7 @@ _FACTS = {
     ".rotates": False,
     ".shuffled_weights": True,
 }
-_FACTS_OF_OP = {"linear": {".pair_distance": 0}, "moe": {".formula": "SwiGLU"}}
+_FACTS_OF_OP: dict[str, dict[str, object]] = {"linear": {".pair_distance": 0}, "moe": {".formula": "SwiGLU"}}
 _HIP_MACROS = {"__AMDGCN__": True, "__gfx950__": True, "ROTATES": False}
 # For each op: the sizes that key a row, and a route that takes any shape without aiter.
 _ROW_KEYS = {"linear": "(M, N, K)", "moe": "(tokens, intermediate size, hidden size, experts, top-k)"}
