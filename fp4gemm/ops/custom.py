@@ -141,9 +141,9 @@ class _Options(NamedTuple):
 
 @functools.lru_cache(1024)
 def _decode_options(options: str) -> _Options:
-    precision, scale, ties, route, *later = literal_eval(options)
-    # Programs that release 0.1 exported lack some of these.
-    rotations, activation, batch_invariant = *later, *((None, None), "SwiGLU", False)[len(later) :]
+    given: tuple[Any, ...] = literal_eval(options)
+    given += ((None, None), "SwiGLU", False)[len(given) - 4 :]  # programs that release 0.1 exported lack some
+    precision, scale, ties, route, rotations, activation, batch_invariant = given
     keywords = {
         "precision": precision,
         "rounding": Rounding(scale=scale, ties=ties),
