@@ -6,6 +6,7 @@ the float one that it stands for. So code written for floats, such as PEFT's mer
 
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any, cast
 
 import torch
@@ -17,16 +18,6 @@ from fp4gemm.format.weight_store import Order, WeightStore
 
 aten = torch.ops.aten
 _BASE: Any = torch._C.TensorBase
-_PACKED_MEMBERS = {
-    "prepare",
-    "prepared",
-    "rotation",
-    "scales",
-    "spec",
-    "to_aiter",
-    "to_packed",
-    "with_layout",
-}
 
 
 class WeightView(Tensor):
@@ -223,10 +214,15 @@ class LayerWeight(WeightView):
             raise ValueError("this weight was changed to values that MXFP4 cannot hold, so it is now floats")
         return self._store.packed
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in _PACKED_MEMBERS:
-            raise AttributeError(f"an MXFP4 layer's weight has no attribute {name!r}")
-        return getattr(self.packed, name)
+    # One by one, since torch.compile reads no attribute of a tensor that has a `__getattr__`.
+    prepare = property(attrgetter("packed.prepare"))
+    prepared = property(attrgetter("packed.prepared"))
+    rotation = property(attrgetter("packed.rotation"))
+    scales = property(attrgetter("packed.scales"))
+    spec = property(attrgetter("packed.spec"))
+    to_aiter = property(attrgetter("packed.to_aiter"))
+    to_packed = property(attrgetter("packed.to_packed"))
+    with_layout = property(attrgetter("packed.with_layout"))
 
     @property
     def layout(self) -> Any:  # type: ignore[override]
@@ -322,13 +318,9 @@ class LayerWeight(WeightView):
     def _codes(self) -> Tensor:
         return self.packed.data
 
-    @property
-    def _scales(self) -> Tensor:
-        return self.packed.scales
-
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         packed = self.packed
-        return ["_codes", "_scales"], (
+        return ["_codes", "scales"], (
             packed.shape,
             packed.layout,
             packed.rotation,
@@ -339,7 +331,7 @@ class LayerWeight(WeightView):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], form: Any, size: Any, stride: Any) -> "LayerWeight":
         shape, layout, rotation, dtype, order = form
-        packed = MXFP4Tensor(inner["_codes"], inner["_scales"], shape, layout, True, rotation)
+        packed = MXFP4Tensor(inner["_codes"], inner["scales"], shape, layout, True, rotation)
         return LayerWeight._whole(WeightStore(packed, dtype, order, traced=True))
 
     def __repr__(self) -> str:  # type: ignore[override]

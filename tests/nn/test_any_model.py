@@ -82,9 +82,11 @@ def test_code_that_reads_the_weight_gets_its_values(rotation, layout):
     ):
         assert torch.equal(use(weight), use(values))
     compiled = torch.compile(
-        lambda x: fp4gemm.linear(x.to(layer.weight.dtype), layer.weight), fullgraph=True, backend="eager"
+        lambda x: fp4gemm.linear(x.to(layer.weight.dtype), layer.weight), fullgraph=True, backend="aot_eager"
     )
-    assert torch.equal(compiled(x), fp4gemm.linear(x, weight))
+    for _ in range(2):
+        assert torch.equal(compiled(x), fp4gemm.linear(x, layer.weight))
+        layer.weight = fp4gemm.quantize(torch.randn(weight.shape), rotation=rotation)
 
 
 def test_layers_that_are_fused_on_disk_stay_so_unless_they_differ(tmp_path):
