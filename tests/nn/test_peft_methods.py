@@ -18,6 +18,7 @@ NEEDS = {
     "IA3": {"feedforward_modules": ["down_proj"]},
     "LN_TUNING": {"target_modules": ["input_layernorm", "down_proj"]},
     "POLY": {"n_tasks": 1},
+    "SHADOW": {"target_modules": None},
     "TRAINABLE_TOKENS": {"target_modules": ["embed_tokens"], "token_indices": [3, 6]},
     "VBLORA": {"vector_length": 16},
 }
@@ -31,7 +32,7 @@ CASES = [(kind.value, {}) for kind in peft.PEFT_TYPE_TO_CONFIG_MAPPING] + [
 @pytest.fixture(scope="module")
 def pair():
     torch.manual_seed(0)
-    return convert_with_twin(tiny("llama", torch.float32, num_hidden_layers=2, initializer_range=0.08))
+    return convert_with_twin(tiny("llama", torch.float32, use_cache=False, initializer_range=0.08))
 
 
 def adapted(model, method, options):
@@ -63,7 +64,11 @@ def stages(model, method, options):
     CASES,
     ids=lambda each: each if isinstance(each, str) else "-".join(map(str, each.values())),
 )
-def test_it_is_right_or_refused(method, options, pair):
+def test_it_is_right_or_refused(method, options, pair, tmp_path):
+    if method == "XLORA":  # it mixes adapters that were saved
+        options = {"hidden_size": 64, "adapters": {name: str(tmp_path / name) for name in "01"}}
+        for rank, folder in enumerate(options["adapters"].values(), 4):
+            adapted(pair[1], "LORA", {"init_lora_weights": False, "r": rank}).save_pretrained(folder)
     ours, twins = (stages(each, method, options) for each in pair)
     for stage in "install", "train", "merge":
         try:
