@@ -108,7 +108,7 @@ def compare(
 
     report(before)
     size = layer_bytes(model)
-    fp4gemm.nn.convert(model, **options)
+    fp4gemm.nn.convert(model, include_head=True, **options)
     after = layer_bytes(model)
     print(f"  linear layers: {size / 1e9:.3f} GB, then {after / 1e9:.3f} GB ({after / size:.1%})", flush=True)
     for precision in ("a16w4", "a4w4"):
