@@ -10,20 +10,25 @@ gfx950:
   # "published" rows are those of entries to GPU MODE's amd-mxfp4-mm leaderboard, each at the top of its M range.
   # "estimated" rows have never been timed.
   linear:
-    # The benchmark shapes. For the first, the published tile has block_m 4, which compiles to worse code here.
+    # The benchmark shapes.
     - {m: [1, 8], n: 2880, k: 512, route: direct, source: estimated,
-       config: {block_m: 8, block_n: 128, block_k: 256, num_warps: 4, num_stages: 2, waves_per_eu: 1, non_temporal: true}}
+       config: {block_m: 4, block_n: 128, block_k: 512, num_warps: 4, num_stages: 2, waves_per_eu: 1, non_temporal: true,
+                lds_stages: 0}}
     - {m: [9, 16], n: 2112, k: 7168, route: split_k, source: published,
        config: {block_m: 16, block_n: 128, block_k: 512, num_warps: 4, num_stages: 2, waves_per_eu: 3, non_temporal: true,
                 splits: 14}}
-    - {m: [1, 32], n: 4096, k: 512, route: direct, source: published,
-       config: {block_m: 16, block_n: 32, block_k: 256, num_warps: 4, num_stages: 3, waves_per_eu: 3, non_temporal: true}}
-    - {m: [9, 32], n: 2880, k: 512, route: direct, source: published,
-       config: {block_m: 8, block_n: 128, block_k: 256, num_warps: 4, num_stages: 2, waves_per_eu: 2, non_temporal: false}}
-    - {m: [33, 64], n: 7168, k: 2048, route: direct, source: published,
-       config: {block_m: 16, block_n: 128, block_k: 512, num_warps: 4, num_stages: 2, waves_per_eu: 2, non_temporal: true,
+    - {m: [1, 32], n: 4096, k: 512, route: direct, source: estimated,
+       config: {block_m: 4, block_n: 128, block_k: 512, num_warps: 4, num_stages: 2, waves_per_eu: 1, non_temporal: false,
                 lds_stages: 0}}
-    - {m: [129, 256], n: 3072, k: 1536, route: hip_asm, config: {tile: 32x128}, source: published}
+    - {m: [9, 32], n: 2880, k: 512, route: direct, source: estimated,
+       config: {block_m: 4, block_n: 128, block_k: 512, num_warps: 4, num_stages: 2, waves_per_eu: 1, non_temporal: false,
+                lds_stages: 0}}
+    - {m: [33, 64], n: 7168, k: 2048, route: direct, source: estimated,
+       config: {block_m: 16, block_n: 128, block_k: 1024, num_warps: 4, num_stages: 1, waves_per_eu: 1, non_temporal: true,
+                lds_stages: 0}}
+    - {m: [129, 256], n: 3072, k: 1536, route: direct, source: published,
+       config: {block_m: 16, block_n: 256, block_k: 512, num_warps: 8, num_stages: 2, waves_per_eu: 2, non_temporal: false,
+                lds_stages: 0}}
     # The test shapes. The published choice, hip_asm, is estimated to take 1.3 to 2 times as long.
     - {m: [1, 8], n: 2112, k: 7168, route: split_k, source: estimated,
        config: {block_m: 16, block_n: 128, block_k: 512, num_warps: 4, num_stages: 2, waves_per_eu: 3, non_temporal: true,
@@ -36,7 +41,7 @@ gfx950:
 
   # The benchmark shapes of amd-moe-mxfp4: DeepSeek-R1 with its shared expert counted in experts and top_k.
   moe:
-    - {m: [1, 16], n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: estimated,
+    - {m: [9, 16], n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: estimated,
        config: {block_m: 16, busy_block_m: 16, block_n: 128, block_k: 256, num_warps: 4, lds_stages: 3, non_temporal: true,
                 down_block_n: 128, down_block_k: 256, down_num_warps: 4, down_lds_stages: 1}}
     - {m: [65, 128], n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: estimated,
@@ -45,7 +50,7 @@ gfx950:
     - {m: [257, 512], n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: estimated,
        config: {block_m: 32, busy_block_m: 32, block_n: 64, block_k: 512, num_warps: 4, lds_stages: 3, non_temporal: true,
                 down_block_n: 256, down_block_k: 256, down_num_warps: 4, down_lds_stages: 1}}
-    - {m: [1, 16], n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: estimated,
+    - {m: [9, 16], n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: estimated,
        config: {block_m: 16, busy_block_m: 16, block_n: 64, block_k: 256, num_warps: 2, lds_stages: 3, non_temporal: true,
                 down_block_n: 256, down_block_k: 256, down_num_warps: 4, down_lds_stages: 1}}
     - {m: [65, 128], n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: estimated,

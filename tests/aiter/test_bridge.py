@@ -77,7 +77,7 @@ def test_importing_and_routing_leave_aiter_alone(tmp_path):
     script = (
         f"import sys; sys.path[:0] = {[str(tmp_path), str(Path(fp4gemm.__file__).parents[1])]!r}\n"
         "import fp4gemm\n"
-        "print(fp4gemm.resolve(fp4gemm.LinearProblem(256, 3072, 1536, layout='aiter'), 'gfx950').route)"
+        "print(fp4gemm.resolve(fp4gemm.LinearProblem(4096, 3072, 1536, layout='aiter'), 'gfx950').route)"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "hip_asm\n"), result.stderr

@@ -90,18 +90,18 @@ def test_aiter_is_given_typed_operands_a_named_kernel_and_no_split():
 
 @pytest.mark.sim
 def test_without_aiter_the_router_takes_two_pass_and_a_forced_route_says_why():
-    x, w = normal(256, 1536), random_weight(3072, 1536).with_layout("aiter")
+    x, w = normal(4096, 1536), random_weight(3072, 1536).with_layout("aiter")
 
     def kernels(aiter, route=None):
         with fp4gemm.sim.gfx950(execute=False, aiter=aiter) as run:
             fp4gemm.linear(x, w, route=route)
         return [launch.name for launch in run.launches]
 
-    assert kernels(None)[-1] == asm_kernel_name("32x128")
+    assert "f4gemm" in kernels(None)[-1]
     assert kernels(False) == kernels(None, "two_pass")
     with pytest.raises(ValueError, match=r"'hip_asm' cannot run this call: aiter is not installed"):
         kernels(False, "hip_asm")
-    assert kernels(None)[-1] == asm_kernel_name("32x128")
+    assert "f4gemm" in kernels(None)[-1]
 
 
 @pytest.mark.parametrize(

@@ -107,6 +107,9 @@ RUNNERS = {
     "linear": _runners(("direct", "split_k", "two_pass"), ("hip_asm",), ("blas",)),
     "moe": _runners(("two_stage",)),
 }
+RUNNERS["moe"].append(Runner("sim", "per_token"))
+if GPU_ARCH == "gfx950":
+    RUNNERS["moe"].append(Runner("gpu", "per_token"))
 if GPU_ARCH in (None, "sm_90"):
     RUNNERS["linear"].append(Runner("gpu", "one_pass"))
     # sm_90's second down kernel, which the rule takes only for many tokens.

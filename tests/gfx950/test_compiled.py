@@ -26,6 +26,7 @@ ROLES = {
     "split_k": [(True, True), (False, False)],
     "two_pass": [(False, True), (True, False)],
     "hip_asm": [(False, True), (True, False)],
+    "per_token": [(True, True), (True, False)],
     "two_stage": [(False, True), (True, True), (True, False), (False, False)],
 }
 ROWS = [row for row in shipped_rows() if row.arch == "gfx950" and row.route in ROLES]
@@ -74,9 +75,12 @@ def test_a_row_fits_and_uses_the_fp4_instructions(row):
     check_launches(launches, row.route, row.precision)
 
 
+@pytest.mark.newest_triton
 @pytest.mark.parametrize(
     "problem",
     [
+        LinearProblem(8192, 4096, 512, "a16w4", layout="aiter"),
+        MoeProblem(8192, 384, 7168, 384, 6, "a8w4", layout="aiter"),
         LinearProblem(1, 2880, 2880, dtype=torch.float16, rounding=MOE_ROUNDING, bias=torch.float32),
         LinearProblem(64, 2112, 7168, layout="aiter"),
         LinearProblem(4096, 5760, 2880, bias=torch.bfloat16),

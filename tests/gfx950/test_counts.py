@@ -23,7 +23,7 @@ from tests.support import excess_error
 
 pytestmark = pytest.mark.sim
 CONTEST_SHAPES = [(problem.m, problem.n, problem.k) for problem in SUITES["contest"]]
-LAUNCHES = {"direct": 1, "split_k": 2, "two_pass": 2, "hip_asm": 2}
+LAUNCHES = {"direct": 1, "split_k": 2, "two_pass": 2}
 
 
 @pytest.mark.slow
@@ -35,17 +35,14 @@ def test_a_contest_shape_whole(shape):
     y, run = simulate_linear(x, w)
     assert torch.equal(y, exact_product(x, w).bfloat16())
     assert len(run.launches) == LAUNCHES[choice.route]
-    if choice.route == "hip_asm":
-        assert "f4gemm" in run.launches[1].name
-        return
-
     row_tiles = -(-m // choice.config["block_m"])
     assert run.load_widths(w.data) == {16: row_tiles * n * k // 2}
     assert run.bytes_read(w.scales) == row_tiles * n * k // 32
     with software_quantiser():
         same, software = simulate_linear(x, w)
     assert torch.equal(same, y) and software.instructions.mfma == run.instructions.mfma
-    assert 2 * run.instructions.valu <= software.instructions.valu
+    saved = software.instructions.valu - run.instructions.valu
+    assert saved >= 20 * run.instructions.starting_with("v_cvt_scalef32_pk_fp4") > 0
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import fp4gemm
 from fp4gemm import MoeProblem, Rounding
 from fp4gemm.backends.common.moe_sort import find_tile, most_tiles
 from fp4gemm.backends.common.quantizer_spec import QuantizerSpec
-from fp4gemm.backends.gfx950.kernels.dense import tile_of_program
+from fp4gemm.backends.gfx950.kernels.dense import band_inverse, tile_of_program
 from fp4gemm.backends.gfx950.kernels.moe_sort_quantize import sort_and_quantize
 from fp4gemm.backends.gfx950.kernels.quantizer import quantize_with_triton
 from fp4gemm.format.mxfp8 import encode_mxfp8
@@ -86,19 +86,21 @@ def test_every_code_under_every_scale_is_multiplied_exactly(device, precision, f
     check_every_code_under_every_scale(device, precision, form)
 
 
-@triton.jit(do_not_specialize=["tiles_m", "tiles_n"])
-def record_tiles(out, tiles_m, tiles_n):
-    row, column = tile_of_program(tiles_m.to(tl.uint32), tiles_n.to(tl.uint32), 8)
+@triton.jit(do_not_specialize=["tiles_m", "tiles_n", "inverse"])
+def record_tiles(out, tiles_m, tiles_n, inverse):
+    row, column = tile_of_program(tiles_m.to(tl.uint32), tiles_n.to(tl.uint32), inverse, 8)
     tl.store(out + tl.program_id(0), row * tiles_n + column)
 
 
 def tiles_by_program(device, tiles_m, tiles_n):
     out = torch.empty(tiles_m * tiles_n, dtype=torch.int32, device=device)
-    record_tiles[(len(out),)](out, tiles_m, tiles_n, num_warps=1)
+    record_tiles[(len(out),)](out, tiles_m, tiles_n, band_inverse(tiles_m), num_warps=1)
     return out.cpu()
 
 
-@pytest.mark.parametrize("tiles", [(1, 1), (1, 17), (3, 2), (8, 8), (9, 5), (23, 1), (19, 13)], ids=str)
+@pytest.mark.parametrize(
+    "tiles", [(1, 1), (1, 17), (3, 2), (8, 8), (9, 5), (23, 1), (19, 13), (7, 300), (16, 3)], ids=str
+)
 def test_every_tile_has_one_program(device, tiles):
     assert sorted(tiles_by_program(device, *tiles).tolist()) == list(range(tiles[0] * tiles[1]))
 

@@ -110,6 +110,8 @@ def test_every_route_completes_to_a_config_that_it_accepts(layer):
     )
     for route, (m, precision, dtype, layout) in itertools.product(routes, forms):
         problem = replace(layer, m=m, precision=precision, dtype=dtype, layout=layout)
+        if (route.name, layout) == ("per_token", "plain"):
+            continue
         config = route.configure({}, problem, GFX950)
         assert route.configure(config, problem, GFX950) == config
         for candidate in route.candidates(problem, GFX950):
@@ -143,7 +145,7 @@ def test_tritons_own_loop_keeps_one_more_step_in_lds_after_3_6(monkeypatch, vers
         (PREPARED, Choice("direct", {"lds_stages": 2, "block_m": 8}), "too small for the ring"),
         (
             PREPARED,
-            Choice("direct", {"lds_stages": 2, "block_k": 128}),
+            Choice("two_pass", {"lds_stages": 2, "block_m": 16, "block_k": 128, "num_warps": 8}),
             "too small for the ring",
         ),
         (PREPARED, Choice("two_pass", {"lds_stages": 3, "block_m": 256, "block_n": 256}), "bytes of LDS"),

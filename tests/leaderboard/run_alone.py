@@ -32,7 +32,7 @@ def main(package, submission, inputs, results):
     for label, entry.DEFAULT_ROW in rows.items():
         # Told that it is on sm_90, the file takes the generic build.
         for form, target in ("native", chip), ("generic", chip._replace(arch="sm_90")):
-            if form == "generic" and label in (*getattr(entry, "AITER_ROUTES", ()), "default"):
+            if form == "generic" and label in (*getattr(entry, "AITER_ROUTES", ()), "per_token", "default"):
                 continue
             entry.target_for = lambda device, target=target: target
             getattr(entry, f"{Path(submission).stem}_launcher").cache_clear()

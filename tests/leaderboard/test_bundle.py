@@ -56,7 +56,8 @@ def row_of(entry, problem, arch):
 @pytest.mark.sim
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("key", "native"), [("gemm", {"direct", "split_k", "two_pass", "hip_asm"}), ("moe", {"two_stage"})]
+    ("key", "native"),
+    [("gemm", {"direct", "split_k", "two_pass", "hip_asm"}), ("moe", {"two_stage", "per_token"})],
 )
 def test_alone_with_the_simulator_every_route_matches_golden(overlay, tmp_path, key, native):
     shapes = [sizes_of(problem) for problem in BOARDS[key].benchmarks]
@@ -72,7 +73,7 @@ def test_alone_with_the_simulator_every_route_matches_golden(overlay, tmp_path, 
 
     outcomes = torch.load(tmp_path / "results.pt")
     assert {route for route, form, _ in outcomes if form == "native"} == {*native, "default"}
-    assert {route for route, form, _ in outcomes if form == "generic"} == native - {"hip_asm"}
+    assert {route for route, form, _ in outcomes if form == "generic"} == native - {"hip_asm", "per_token"}
     for (route, form, name), (result, instructions) in outcomes.items():
         case = f"{route}, {form}, {name}"
         torch.testing.assert_close(result, trials[name][1], rtol=2**-7, atol=1e-5, msg=case)
@@ -85,7 +86,7 @@ def test_a_file_imports_only_what_the_runner_has(built, key):
     modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     outside = {module.split(".")[0] for module in modules} - sys.stdlib_module_names
-    assert outside == {"torch", "triton", *(["aiter"] if key == "gemm" else [])}
+    assert outside == {"torch", "triton"}
 
 
 @pytest.mark.parametrize(

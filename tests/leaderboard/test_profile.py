@@ -95,7 +95,7 @@ def test_a_hip_kernels_lines_are_named_too_and_stay_text(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "problem"),
     [
-        ("256 3072 1536", fp4gemm.LinearProblem(256, 3072, 1536)),
+        ("4096 3072 1536", fp4gemm.LinearProblem(4096, 3072, 1536)),
         ("4096 8192 1024", fp4gemm.LinearProblem(4096, 8192, 1024)),
         ("20 256 1024 --experts 8 --top-k 2", fp4gemm.MoeProblem(20, 256, 1024, 8, 2)),
     ],
@@ -146,7 +146,7 @@ def test_the_assembly_and_the_timeline_hold_the_same_time(tmp_path):
 @pytest.mark.slow
 def test_a_file_is_profiled_on_every_benchmark_shape(built):
     text = invoke(f"profile {built['gemm']}")
-    assert text.count("\nestimate: ") == 6 and text.count("VGPRs") == 8 and "not a score" in text
+    assert text.count("\nestimate: ") == 6 and text.count("VGPRs") == 7 and "not a score" in text
 
 
 @pytest.mark.parametrize(

@@ -29,9 +29,10 @@ def test_explain_gives_the_rows_file_and_line():
     ("option", "reason"),
     [("--bias", "bias is given"), ("--no-aiter", "absent"), ("--dtype fp16", "float16")],
 )
-def test_explain_says_why_a_row_and_its_route_lost(option, reason):
-    assert explain("256 3072 1536 --arch gfx950")["route"] == "hip_asm"
-    answer = explain(f"256 3072 1536 --arch gfx950 {option}")
+def test_explain_says_why_a_row_and_its_route_lost(option, reason, table, monkeypatch):
+    monkeypatch.setenv("FP4GEMM_ROUTES", str(table("m: 4096, n: 3072, k: 1536, route: hip_asm")))
+    assert explain("4096 3072 1536 --arch gfx950")["route"] == "hip_asm"
+    answer = explain(f"4096 3072 1536 --arch gfx950 {option}")
     assert answer["row"] is None and answer["route"] != answer["passed_rows"][0]["route"] == "hip_asm"
     assert reason in next(other["why"] for other in answer["other_routes"] if other["route"] == "hip_asm")
 

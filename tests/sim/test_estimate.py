@@ -99,7 +99,7 @@ def test_a_missing_compiler_is_an_error_and_not_another_route(monkeypatch, tmp_p
         (tmp_path / name).symlink_to(find_tool(name))
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(ImportError, match="needs clang"):
-        fp4gemm.estimate(LinearProblem(256, 3072, 1536))
+        fp4gemm.estimate(LinearProblem(4096, 3072, 1536))
 
 
 @pytest.fixture(scope="module")

@@ -30,6 +30,12 @@ def build_two_stage(problem: MoeProblem, target: Target, **config: Any) -> MoeLa
     return build_triton_two_stage(problem, target, **config)
 
 
+def build_per_token(problem: MoeProblem, target: Target, **config: Any) -> MoeLauncher:
+    from fp4gemm.backends.gfx950.kernels.moe_per_token import build_gluon_per_token
+
+    return build_gluon_per_token(problem, target, **config)
+
+
 def build_hip_asm(problem: LinearProblem, target: Target, **config: Any) -> LinearLauncher:
     from fp4gemm.backends.gfx950.aiter.launchers import build_asm_gemm
 

@@ -94,7 +94,7 @@ def modelled_us(
     splits = ceil_div(k, steps * depth)
 
     # One wave's work in one step. In the ring each wave rounds its rows; in Triton's loop they share that.
-    down = waves_down(height, width, warps, x_bits)
+    down = waves_down(height, width, warps, x_bits, bits == 16)
     rows, columns = max(height // down, 16), max(width * down // warps, 16)
     rounding = (bits < 16) * (c.rounded_in_ring if stages else c.rounded_in_loop)
     rounding += c.rotated if problem.rotation else 0

@@ -79,7 +79,9 @@ def _complete_stage(stage: str, given: Config, problem: MoeProblem, tiles_a_unit
     n, k = (problem.k, problem.n) if stage else (problem.activation.projections * problem.n, problem.k)
     tall, short_k = given["busy_block_m"] * precision_of(problem).activation_bits >= 512, k <= 512
     # Where x is much of what a tile loads, it is made wide. Otherwise each unit wants two workgroups or more.
-    wide = tall and not short_k and 2 * tiles_a_unit * ceil_div(n, 256) >= 1
+    # Over a short K a wide tile needs a second beside it on each unit. Steps of 128 leave room for that.
+    rounds, halves = tiles_a_unit * ceil_div(n, 256), k == 384 and precision_of(problem).quantizes
+    wide = tall and (halves and rounds >= 4 if short_k else rounds >= 0.5)
     width = 256 if wide else 128 if tall or tiles_a_unit * ceil_div(n, 128) >= 2 else 64
     config = dict(given)
     block_n = config.setdefault(stage + "block_n", width)
@@ -89,7 +91,8 @@ def _complete_stage(stage: str, given: Config, problem: MoeProblem, tiles_a_unit
     short_steps = short_k and (bool(stage and k % 256) or (tall and not precision_of(problem).quantizes))
     # A workgroup that has its compute unit to itself needs long steps to keep as much in flight.
     alone = tiles_a_unit * ceil_div(n, block_n) <= 1 and not (short_k or given["fused_sort"])
-    loops = [(512, 3)] * alone + [(128, 0)] * short_steps + ([(256, 1)] if short_k else [(256, 3), (256, 2)])
+    loops = [(512, 3)] * alone + [(128, 2)] * (wide and short_k) + [(128, 0)] * short_steps
+    loops += [(256, 1)] if short_k else [(256, 3), (256, 2)]
     for step, stages in loops:
         loop = config | {stage + "block_k": step, stage + "lds_stages": stages} | config
         if bool(loop[stage + "lds_stages"]) == bool(stages) and not _stage_fault(stage, loop, problem):

@@ -17,8 +17,8 @@ from fp4gemm.target import Target
 _Tiles = tuple[tuple[int, int, int, int], ...]
 # fmt: off
 _ROUNDING_TILES: tuple[_Tiles, _Tiles] = (
-    ((4, 32, 1024, 2), (4, 64, 512, 4), (4, 64, 1024, 4), (8, 64, 1024, 4), (8, 128, 512, 4),
-     (16, 128, 512, 4), (32, 128, 256, 4), (32, 256, 512, 8)),
+    ((4, 32, 1024, 2), (4, 64, 512, 4), (4, 64, 1024, 4), (4, 128, 512, 4), (8, 64, 1024, 4),
+     (8, 128, 512, 4), (16, 128, 512, 4), (32, 128, 256, 4), (32, 256, 512, 8)),
     ((16, 128, 256, 4), (32, 128, 256, 4)),
 )
 _PACKED_TILES: tuple[_Tiles, _Tiles] = (
@@ -33,6 +33,10 @@ _UPCASTING_TILES: tuple[_Tiles, _Tiles] = (
      (32, 256, 256, 4), (64, 128, 256, 4), (64, 256, 256, 8)),
 )
 # fmt: on
+# For each precision, a tile of the ring and the stages with which two workgroups fit a compute unit. Then one
+# multiplies while the other loads. In a4w4 the loads would take longer than the MFMAs.
+_PAIRED_TILE = {"block_m": 128, "block_n": 256, "block_k": 128, "num_warps": 4}
+_PAIRED_STAGES = {"a8w4": 2, "a16w4": 1}
 _MOST_SPLITS = 16
 
 
@@ -70,6 +74,18 @@ def _triton_configs(problem: LinearProblem, target: Target) -> Iterator[tuple[st
             yield "split_k", {**config, "splits": ceil_div(steps, ceil_div(steps, splits))}
     for config in _fitting(_PACKED_TILES if quantizes else _UPCASTING_TILES, problem, packed=quantizes):
         yield "two_pass", config
+    if stages := _PAIRED_STAGES.get(problem.precision):
+        config = {
+            **_PAIRED_TILE,
+            "num_stages": 2,
+            "waves_per_eu": 2,
+            "non_temporal": False,
+            "lds_stages": stages,
+        }
+        tile = config["block_m"], config["block_n"], config["block_k"]
+        paired = ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1]) >= 2 * target.compute_units
+        if paired and problem.m >= tile[0] and not tile_fault(tile, config, problem, packed=quantizes):
+            yield "two_pass" if quantizes or problem.rotation else "direct", config
 
 
 def _fitting(tiles: tuple[_Tiles, _Tiles], problem: LinearProblem, packed: bool) -> Iterator[Config]:

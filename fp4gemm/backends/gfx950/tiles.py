@@ -81,18 +81,20 @@ def _ring_fault(tile: tuple[int, int, int], config: Config, problem: Problem, x_
     name = f"a {m}x{n}x{k} tile on {warps} warps"
     if problem.layout != "aiter":
         return f"lds_stages is {stages}; the ring reads only prepared weights"
-    if m < 16 or k < 256:
-        return f"{name} is too small for the ring, which needs 16 rows and steps of 256"
+    if m < 16 or min(m * x_bits, n * 4) * k < 2048 * warps:
+        return f"{name} is too small for the ring, which needs 16 rows, and 256 bytes a wave of each operand"
     if problem.k * x_bits // 8 * (CHUNK_TOKENS if problem.op == "moe" else m + 32) >= 2**31:
         return f"K is {problem.k}; the ring's offsets into x have 31 bits"
-    scales = max(n * k // 32, 256 * warps) + (max(m * k // 32, 256 * warps) if x_bits < 16 else 0)
+    scales = sum(max(rows * max(k, 256) // 32, 256 * warps) for rows in ((n, m) if x_bits < 16 else (n,)))
     if (lds := stages * (m * k * x_bits // 8 + n * k // 2 + scales)) > GFX950_LDS_BYTES:
         return f"{name} with lds_stages {stages} needs {lds} bytes of LDS; there is 160 KB"
-    down = waves_down(m, n, warps, x_bits)
+    down = waves_down(m, n, warps, x_bits, problem.precision == "a16w4")
     rows, columns = m // down, max(n * down // warps, 16)
     # Values that a wave quantises or splits are held twice over.
     x_weight = x_bits if x_bits < 16 else 24 if problem.precision == "a16w4" and not problem.rotation else 32
-    registers = rows * columns // 64 + (rows * x_weight * row_weight(problem) + columns * 4) * k // 2048 + 24
+    # Rows that go in as they are come from LDS a few at a time, between the MFMAs.
+    held = min(rows, 32) if x_weight == 24 and row_weight(problem) == 1 else rows
+    registers = rows * columns // 64 + (held * x_weight * row_weight(problem) + columns * 4) * k // 2048 + 24
     if registers > (available := _registers_of_a_lane(config)):
         return f"{name} keeps {registers} of a lane's {available} registers in the ring, so it would spill"
     return None

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fp4gemm.backends.gfx950.kernels.hip_source import read_hip_source
-from fp4gemm.backends.gfx950.routes import GFX950
+from fp4gemm.backends.gfx950.routes import GFX950, PER_TOKEN
 from fp4gemm.backends.registry import named_target
 from fp4gemm.backends.route import Choice, Route
 from fp4gemm.problem import Problem
@@ -45,6 +45,7 @@ _FACTS = {
     ".shuffled_weights": True,
 }
 _FACTS_OF_OP: dict[str, dict[str, object]] = {"linear": {".pair_distance": 0}, "moe": {".formula": "SwiGLU"}}
+_FACTS_WITHOUT_PER_TOKEN = {".slices": 1, ".gathered": False}
 _HIP_MACROS = {"__AMDGCN__": True, "__gfx950__": True, "ROTATES": False}
 # For each op: the sizes that key a row, and a route that takes any shape without aiter.
 _ROW_KEYS = {"linear": "(M, N, K)", "moe": "(tokens, intermediate size, hidden size, experts, top-k)"}
@@ -68,12 +69,13 @@ def build_submission(board: Board) -> str:
     taken = {decision.route for decision in (*decisions.values(), default)}
     routes = [route for route in GFX950.routes if route in taken]
     aiter_routes = tuple(r.name for r in routes if any(need.name == "aiter" for need in r.needs))
+    unused = {} if PER_TOKEN in routes else _FACTS_WITHOUT_PER_TOKEN
     script = join_modules(
         Path(__file__).parents[2],
         _MAIN,
         entry,
         _stand_ins(board) | {_MAIN: _routes_source(routes, aiter_routes)},
-        facts={**_FACTS, **_FACTS_OF_OP[board.op], "AITER_ROUTES": aiter_routes},
+        facts={**_FACTS, **_FACTS_OF_OP[board.op], **unused, "AITER_ROUTES": aiter_routes},
         preamble=_rows_source(board, decisions, default.choice),
         leading=[_is_triton_kernel, lambda node: names_defined(node) == ["HIP_SOURCE"]],
     )

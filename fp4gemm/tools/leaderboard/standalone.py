@@ -60,6 +60,8 @@ def row_for(shape: tuple[int, ...], target: Target) -> tuple[str, Config]:
     route, config = ROWS.get(shape, DEFAULT_ROW)
     if route in AITER_ROUTES and (target.arch != "gfx950" or try_importing_aiter() is not None):
         route, config = DEFAULT_ROW
+    if route == "per_token" and target.arch != "gfx950":  # it is all Gluon
+        route, config = DEFAULT_ROW
     return route, config if target.arch == "gfx950" else without_amd(config)
 
 

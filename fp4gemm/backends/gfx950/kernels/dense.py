@@ -23,30 +23,44 @@ _SUM_BLOCK = tl.constexpr(256)
 
 
 @triton.jit
-def tile_of_program(tiles_m: tl.tensor, tiles_n: tl.tensor, dies: tl.constexpr) -> tl.tuple:
+def tile_of_program(
+    tiles_m: tl.tensor, tiles_n: tl.tensor, inverse: tl.tensor, dies: tl.constexpr
+) -> tl.tuple:
     """Tiles that share operands go to the same L2 cache at about the same time."""
     # Workgroups are dealt to the dies (XCDs) in turn. This gives each die one run of consecutive tiles.
     program, tiles = tl.program_id(0).to(tl.uint32), tiles_m * tiles_n
     die = program % dies
     tile = die * (tiles // dies) + tl.minimum(die, tiles % dies) + program // dies
     # A run goes down a band of a few row tiles before it moves to the next weights.
-    band, within_band = tile // (_BAND_TILES * tiles_n), tile % (_BAND_TILES * tiles_n)
-    height = tl.minimum(tiles_m - band * _BAND_TILES, _BAND_TILES)
-    return (band * _BAND_TILES + within_band % height).to(tl.int32), (within_band // height).to(tl.int32)
+    top, height = tile * 0, tiles_m
+    if tiles_m > _BAND_TILES:
+        top = tile // (_BAND_TILES * tiles_n) * _BAND_TILES
+        tile, height = tile - top * tiles_n, tl.minimum(tiles_m - top, _BAND_TILES)
+        inverse = tl.where(height == _BAND_TILES, 2**30 // _BAND_TILES, inverse)
+    column = tl.umulhi(tile << 2, inverse.to(tl.uint32))
+    return (top + tile - column * height).to(tl.int32), column.to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["m"])
+@triton.jit(do_not_specialize=["m", "inverse"])
 def fp4gemm_gemm(
-    x: tl.tuple, w: tl.tuple, bias: tl.tensor, out: tl.tensor, m: tl.int32, n: tl.int32, loop: tl.constexpr
+    x: tl.tuple,
+    w: tl.tuple,
+    out: tl.tensor,
+    m: tl.int32,
+    n: tl.int32,
+    inverse: tl.int32,
+    bias: tl.tensor,
+    loop: tl.constexpr,
 ) -> None:
     tiles_m, tiles_n = tl.cdiv(m.to(tl.uint32), loop.block_m), tl.cdiv(n.to(tl.uint32), loop.block_n)
-    tile_m, tile_n = tile_of_program(tiles_m, tiles_n, 8 if loop.scaled_mfma else 1)
+    tile_m, tile_n = tile_of_program(tiles_m, tiles_n, inverse, 8 if loop.scaled_mfma else 1)
     row, column = tile_m * loop.block_m, tile_n * loop.block_n
     split = tl.program_id(1) if loop.steps * loop.block_k < loop.k else 0
     total = multiply_tile(x, (row, m - row), w, (column, n - column), loop)
     total = add_bias(total, bias, column, n - column).to(out.dtype.element_ty)
     total = in_runs(total, 128 // total.dtype.primitive_bitwidth, loop.block_n)
-    store_tile(out + ((split * m.to(tl.int64) + row) * n + column), n, total, m - row, n - column)
+    height = tl.minimum(m - row, loop.block_m) if loop.block_m < 16 else m - row
+    store_tile(out + ((split * m.to(tl.int64) + row) * n + column), n, total, height, n - column)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -65,6 +79,11 @@ def fp4gemm_sum_splits(
     tl.store(out + first + offsets, total, mask)
 
 
+def band_inverse(tiles_m: int) -> int:
+    """2^30 over the last band's height. Dividing by that height would delay the kernel's first load."""
+    return ceil_div(2**30, (tiles_m - 1) % _BAND_TILES.value + 1)
+
+
 def _build_gemm(
     problem: LinearProblem, tiling: Tiling, packed: bool = False, splits: int = 1
 ) -> tuple[Callable[..., None], int]:
@@ -73,7 +92,8 @@ def _build_gemm(
     loop, options = tiling.loop(problem, n, k, packed=packed, splits=splits), tiling.compiler_options()
     grid = ceil_div(m, loop.block_m) * ceil_div(n, loop.block_n), ceil_div(k, loop.steps * loop.block_k)
     kernel = in_dialect(fp4gemm_gemm, loop.lds_stages > 0)[grid]
-    return lambda x, w, bias, out: kernel(x, (w.data, w.scales), bias, out, m, n, loop, **options), grid[1]
+    sizes = m, n, band_inverse(ceil_div(m, loop.block_m))
+    return lambda x, w, bias, out: kernel(x, (w.data, w.scales), out, *sizes, bias, loop, **options), grid[1]
 
 
 def build_triton_direct(problem: LinearProblem, target: Target, **options: Any) -> LinearLauncher:

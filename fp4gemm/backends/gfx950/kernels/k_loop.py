@@ -28,6 +28,7 @@ def multiply_tile(
 
     x is (values,) or (codes, scales). The rows of each are (first, count), and w's first is a multiple of 32.
     x's are gathered if a third item points to their numbers, or is an int64 with one in each hex digit.
+    In the ring w's may be gathered too, 32 from each of some slots' experts: see `gathered_rows`.
     """
     row = w_rows[0].to(tl.int64)
     w = w[0] + row * (loop.k // 2), w[1] + row * scale_row_bytes(loop.k, loop.shuffled_weights)
@@ -38,7 +39,7 @@ def multiply_tile(
         else:
             x = (x[0] + row * loop.k,)
         x_rows = x_rows[0] & 31, x_rows[1]
-    all_steps: tl.constexpr = (loop.k + loop.block_k - 1) // loop.block_k
+    all_steps: tl.constexpr = triton.cdiv(loop.k, loop.block_k * loop.slices)
     # Where LLVM can count the ring's steps it unrolls them all, and code is slow to fetch.
     counted: tl.constexpr = loop.steps == all_steps and (loop.steps == 1 or not loop.lds_stages)
     first = 0 if counted else tl.program_id(1) * loop.steps
@@ -48,7 +49,7 @@ def multiply_tile(
         else first + loop.steps
     )
     if loop.lds_stages:
-        total = multiply_through_ring(x, x_rows, w, w_rows[1], first, stop, loop)
+        total = multiply_through_ring(x, x_rows, w, w_rows[1:], first, stop, loop)
     else:
         total = _multiply_in_steps(x, x_rows, w, w_rows[1], first, stop, loop)
     return total
@@ -68,9 +69,19 @@ def _multiply_in_steps(
     quantizer: tl.constexpr = loop.quantizer
     bits: tl.constexpr = quantizer.bits
     rows, mask = activation_rows(tl.arange(0, block_m), x_rows)
+    if loop.fused:
+        # A masked load of x becomes a branch. So the rows that a tile lacks repeat one that it has.
+        rows, mask = (
+            tl.where(mask, rows, x_rows[0] if len(x_rows) == 2 else 0),
+            tl.full(mask.shape, True, tl.int1),
+        )
     two_parts: tl.constexpr = bits == 16 and x[0].dtype.element_ty == tl.float16
     block_n: tl.constexpr = loop.block_n
-    total = tl.zeros(((1 + two_parts) * block_m, block_n), tl.float32)
+    # With 16 rows, and 32 columns a wave, the weights go straight to the MFMA's registers. So a shorter tile
+    # is repeated.
+    direct: tl.constexpr = bits < 16 and loop.scaled_mfma and 2 * block_n >= loop.lanes
+    repeats: tl.constexpr = max(16 // block_m, 1) if direct else 1
+    total = tl.zeros(((1 + two_parts) * repeats * block_m, block_n), tl.float32)
     for index in range(stop - first):
         step = first + index
         if len(x) == 2:
@@ -81,8 +92,9 @@ def _multiply_in_steps(
             pairs = load_step(dwords, rows, mask, step, loop.block_k // 2, loop.k // 2)
         else:
             values = load_step(x[0], rows, mask, step, loop.block_k, loop.k)
-        w_codes = load_weight_codes(w[0], w_count, step, loop)
+        # Loads land in order, and every MFMA needs the scales.
         w_scales = load_weight_scales(w[1], w_count, step, loop)
+        w_codes = load_weight_codes(w[0], w_count, step, loop)
         if bits == 16:
             if loop.fused:
                 values = quantize_pairs(pairs, x[0].dtype.element_ty, quantizer)[0]
@@ -98,6 +110,7 @@ def _multiply_in_steps(
             if loop.fused:
                 codes, scales = quantize_pairs(pairs, x[0].dtype.element_ty, quantizer)
             if loop.scaled_mfma:
+                codes, scales = _repeat_rows(codes, repeats), _repeat_rows(scales, repeats)
                 x_format: tl.constexpr = "e2m1" if bits == 4 else "e4m3"
                 total = tl.dot_scaled(codes, scales, x_format, w_codes.T, w_scales, "e2m1", total)
             else:
@@ -106,6 +119,15 @@ def _multiply_in_steps(
             # Where Triton emulates dot_scaled it reads scale 0 as zero, so this decodes for itself.
             total = tl.dot(values, dequantize_tile(w_codes, w_scales).T, total)
     return tl.sum(total.reshape(2, block_m, block_n), 0) if two_parts else total
+
+
+@triton.jit
+def _repeat_rows(tile: tl.tensor, times: tl.constexpr) -> tl.tensor:
+    return (
+        tile[None]
+        .broadcast_to(times, tile.shape[0], tile.shape[1])
+        .reshape(times * tile.shape[0], tile.shape[1])
+    )
 
 
 @triton.jit

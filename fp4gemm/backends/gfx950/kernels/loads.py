@@ -7,6 +7,7 @@ Rows from `count` on are not read and come back as anything: they only reach out
 import triton
 import triton.language as tl
 
+from fp4gemm.backends.common.moe_sort import experts_of
 from fp4gemm.backends.gfx950.kernels.dialects import indices
 
 
@@ -37,6 +38,8 @@ def activation_rows(places: tl.tensor, which: tl.tuple) -> tl.tuple:
 def without_padding(scales: tl.tensor, step: tl.tensor, loop: tl.constexpr) -> tl.tensor:
     """Scales past the end of K may be 255, which makes NaN even of zeros."""
     if loop.k % loop.block_k:
+        if loop.slices > 1:
+            step = step * loop.slices + indices(scales, 0)[:, None] // (loop.block_n // loop.slices)
         scales = tl.where(indices(scales, 1)[None, :] < loop.k // 32 - step * scales.shape[1], scales, 0)
     return scales
 
@@ -120,12 +123,21 @@ def _load_runs(
 @triton.jit
 def weight_rows(places: tl.tensor, count: tl.tensor, loop: tl.constexpr) -> tl.tuple:
     """The rows that fill these places of a tile, and whether they exist."""
+    if loop.slices > 1:
+        places %= loop.block_n // loop.slices
     rows = places
     if loop.pair_distance:
-        half: tl.constexpr = loop.block_n // 2
+        half: tl.constexpr = loop.block_n // loop.slices // 2
         rows = places % half + places // half * loop.pair_distance
         places %= half
     return rows, places < (count if loop.ragged_n else loop.block_n)
+
+
+@triton.jit
+def gathered_rows(places: tl.tensor, which: tl.tuple) -> tl.tuple:
+    """The same where each slot has 32 places. `which` is (routing, first slot, stop, experts, height)."""
+    experts = experts_of(which[0], which[1] + places // 32, which[2], which[3])
+    return experts.to(tl.int64) * which[4] + places % 32, experts < which[3]
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -28,11 +28,20 @@ from fp4gemm.target import Target
 _GateUp = Callable[[MoeOperands, torch.Tensor, tuple[torch.Tensor, ...]], torch.Tensor]
 _RUN = 4
 _SHARING_ROWS = 64  # experts that get smaller tiles seldom have two
+_EXPERTS_THAT_FILL_DIES = 128  # with fewer, whole runs of tiles would load the dies unevenly
 
 
-def _run_of(columns: int, busy_block_m: int) -> int:
-    """How many neighbouring tiles go to one die. With a multiple of 8 columns, they all do anyway."""
-    return _RUN if columns % 8 and busy_block_m >= _SHARING_ROWS else 1
+class TileOrder(NamedTuple):
+    run: int  # how many neighbouring tiles of rows go to one die
+    whole_rows: bool
+
+
+def _tile_order(problem: MoeProblem, columns: int, busy_block_m: int) -> TileOrder:
+    """With a multiple of 8 columns, tiles that share weights share a die anyway."""
+    tall = busy_block_m >= _SHARING_ROWS
+    if tall and problem.experts >= _EXPERTS_THAT_FILL_DIES:
+        return TileOrder(_RUN, True)
+    return TileOrder(_RUN if tall and columns % 8 else 1, False)
 
 
 def _light_and_busy(problem: MoeProblem, light: Tiling, busy_block_m: int) -> tuple[Tiling, Tiling]:
@@ -54,7 +63,7 @@ def _build_gate_up(problem: MoeProblem, tiling: Tiling, busy_block_m: int, tile_
     constants = (
         problem.experts,
         inter,
-        _run_of(columns, busy_block_m),
+        _tile_order(problem, columns, busy_block_m),
         *loops,
         activation_spec(problem.activation),
         dtype,
@@ -118,7 +127,10 @@ def build_triton_two_stage(
         each.loop(problem, n, inter, packed=True) for each in _light_and_busy(problem, second, busy_block_m)
     ]
     down = in_dialect(fp4gemm_moe_down, loops[0].lds_stages > 0)[(tile_count * columns,)]
-    down_constants, down_options = (n, _run_of(columns, busy_block_m), *loops), second.compiler_options()
+    down_constants, down_options = (
+        (n, _tile_order(problem, columns, busy_block_m), *loops),
+        second.compiler_options(),
+    )
     combine = fp4gemm_moe_combine[(problem.m, ceil_div(n, COMBINED_AT_ONCE.value))]
     # Left to itself the compiler saves registers, by waiting for some loads before it issues the rest.
     combine_options = replace(first, num_warps=1, waves_per_eu=4).compiler_options()

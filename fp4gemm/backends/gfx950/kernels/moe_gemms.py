@@ -20,13 +20,19 @@ COMBINED_AT_ONCE = tl.constexpr(512)
 
 
 @triton.jit
-def _place_in_grid(column_tiles: tl.constexpr, run: tl.constexpr) -> tl.tuple:
+def place_in_grid(column_tiles: tl.constexpr, order: tl.constexpr) -> tl.tuple:
     """This program's tile of rows and of columns. Programs are dealt to the 8 dies in turn.
 
     A die takes `run` neighbouring tiles of rows at once, so that those of one expert share weights in its L2.
+    With `whole_rows` it takes all their columns in a row, so that no other die fetches those rows of x.
     """
     program = tl.program_id(0).to(tl.uint32)
-    group = program // (8 * run) * 8 + program % 8
+    run: tl.constexpr = order.run
+    turn, die = program // (8 * run), program % 8
+    if order.whole_rows:
+        group = (turn // column_tiles * 8 + die) * column_tiles + turn % column_tiles
+    else:
+        group = turn * 8 + die
     index = group // column_tiles * run + program // 8 % run
     return index.to(tl.int32), (group % column_tiles).to(tl.int32)
 
@@ -58,17 +64,15 @@ def gate_up_tile(
         for index in range(tl.cdiv(count, slab)):
             sums = slabs.index(index).load(run_layout(8, width, loop.lanes // 64))
             rows = first_row + index * slab, count - index * slab
-            _store_intermediate(sums, bias, w_rows, hidden, rows, column_tile, inter, loop, activation, dtype)
+            store_intermediate(sums, bias, w_rows, hidden, rows, column_tile, inter, loop, activation, dtype)
     else:
         # Every lane takes a share of it, however small the tile.
         total = in_runs(total, min(8, max(1, loop.block_m * width // loop.lanes)), width)
-        _store_intermediate(
-            total, bias, w_rows, hidden, tile[1:], column_tile, inter, loop, activation, dtype
-        )
+        store_intermediate(total, bias, w_rows, hidden, tile[1:], column_tile, inter, loop, activation, dtype)
 
 
 @triton.jit
-def _store_intermediate(
+def store_intermediate(
     total: tl.tensor,
     bias: tl.tensor,
     w_rows: tl.tuple,
@@ -82,7 +86,7 @@ def _store_intermediate(
 ) -> None:
     w_row, w_count = w_rows
     first_row, count = x_rows
-    width: tl.constexpr = loop.block_n // 2 if loop.pair_distance else loop.block_n
+    width: tl.constexpr = total.shape[1] // 2 if loop.pair_distance else total.shape[1]
     quantizer: tl.constexpr = loop.quantizer
     if loop.pair_distance:
         gate, up = total.reshape(total.shape[0], 2, width).permute(0, 2, 1).split()
@@ -115,7 +119,7 @@ def fp4gemm_moe_gate_up(
     hidden: tl.tuple,
     experts: tl.constexpr,
     inter: tl.constexpr,
-    run: tl.constexpr,
+    order: tl.constexpr,
     light: tl.constexpr,
     busy: tl.constexpr,
     activation: tl.constexpr,
@@ -123,7 +127,7 @@ def fp4gemm_moe_gate_up(
 ) -> None:
     """Half of a tile's weight rows are gate rows, and half their up rows. It lists the tiles for down."""
     column_tiles: tl.constexpr = (inter + light.pair_distance + light.block_n - 1) // light.block_n
-    index, column_tile = _place_in_grid(column_tiles, run)
+    index, column_tile = place_in_grid(column_tiles, order)
     tile = find_tile(first_rows, index, experts, busy.block_m, busy.lds_stages > 0)
     if busy.block_m > light.block_m and tile[2] > light.block_m:
         gate_up_tile(x, token_of_row, w, bias, hidden, tile, column_tile, inter, busy, activation, dtype)
@@ -181,13 +185,13 @@ def fp4gemm_moe_down(
     bias: tl.tensor,
     results: tl.tuple,
     n: tl.constexpr,
-    run: tl.constexpr,
+    order: tl.constexpr,
     light: tl.constexpr,
     busy: tl.constexpr,
 ) -> None:
     """`results` is (fp32 rows,), or fp16 rows and a power-of-two scale for each tile of each."""
     column_tiles: tl.constexpr = (n + light.block_n - 1) // light.block_n
-    index, column_tile = _place_in_grid(column_tiles, run)
+    index, column_tile = place_in_grid(column_tiles, order)
     word = tl.load(tiles + index)
     tile = word.to(tl.int32) >> 16, (word >> 32).to(tl.int32), word.to(tl.int32) & 0xFFFF
     if busy.block_m > light.block_m and tile[2] > light.block_m:

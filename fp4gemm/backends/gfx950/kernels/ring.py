@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.amd import cdna4
 from fp4gemm.backends.gfx950.kernels.convert import bf16_parts, quantize_pairs, upcast_words
 from fp4gemm.backends.gfx950.kernels.loads import (
     activation_rows,
+    gathered_rows,
     scale_offsets,
     scale_row_bytes,
     weight_rows,
@@ -57,7 +58,7 @@ def _operand(
     columns = gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
     starts, stride, length = columns // run * run, width, (loop.k + 255) // 256 * 256
     if kind == "x":
-        sources, mask = activation_rows(places, which)
+        sources, mask = activation_rows(places // loop.slices, which)
         # Lanes land side by side, so it is their sources that are swizzled against bank conflicts.
         starts ^= places // max(1, 256 // width) % min(16, width // 16) * 16
         length = loop.k * width // loop.block_k
@@ -68,14 +69,20 @@ def _operand(
         offsets, starts, stride = (
             scale_offsets(sources, 0, loop.k),
             scale_offsets(0, starts, loop.k),
-            loop.block_k,
+            32 * width,
         )
     else:
         places *= 16 if kind == "w" else 32
-        sources, mask = weight_rows(places, which[0], loop)
+        if loop.gathered:
+            sources, mask = gathered_rows(places, which[1])
+        else:
+            sources, mask = weight_rows(places, which[0], loop)
         mask &= places < loop.block_n
         offsets = sources * (loop.k // 2 if kind == "w" else scale_row_bytes(loop.k, True))
         length = loop.k * 8 if kind == "w" else length
+    if loop.slices > 1:
+        starts += (places if kind == "x" else places // (loop.block_n // loop.slices)) * stride
+        stride *= loop.slices
     offsets = gl.multiple_of(offsets + starts, [run, run]) + columns % run
     stages = gl.allocate_shared_memory(gl.uint8, [loop.lds_stages, rows, width], _IN_ORDER)
     return stages, base.to(gl.pointer_type(gl.uint8), bitcast=True), offsets, mask, length - starts, stride
@@ -87,17 +94,34 @@ def _fetch(
 ) -> None:
     """Masked lanes bring zeros. A step that is not wanted is all masked, and only keeps the waits' counts."""
     for index in gl.static_range(len(operands)):
-        stages, base, offsets, mask, room, stride = operands[index]
-        if loop.k % loop.block_k:
+        # Codes and scales alternate. Two steps of 128 load the same run of scales.
+        at = step // 2 if loop.block_k == 128 and index % 2 else step
+        _load(operands[index], stage, at, wanted, ".cg" if loop.non_temporal and index == 0 else "", loop)
+    cdna4.async_copy.commit_group()
+
+
+@gluon.jit
+def _load(
+    operand: gl.tuple,
+    stage: gl.tensor,
+    step: gl.tensor,
+    wanted: gl.tensor,
+    cache: gl.constexpr,
+    loop: gl.constexpr,
+) -> None:
+    stages, base, offsets, mask, room, stride = operand
+    if loop.gathered and offsets.dtype == gl.int64:
+        # A buffer spans only 2 GiB. Without one, a masked lane repeats other bytes, which meet zeros of x.
+        run: gl.constexpr = offsets.type.layout.size_per_thread[1]
+        inside = gl.where(mask, offsets + gl.minimum(step * stride, room - run), offsets & run - 1)
+        inside = gl.max_contiguous(gl.multiple_of(inside, [1, run]), [1, run])
+        cdna4.async_copy.global_load_to_shared(stages.index(stage), base + inside, cache_modifier=cache)
+    else:
+        if loop.k % (loop.block_k * loop.slices):
             mask &= room > step * stride
         cdna4.async_copy.buffer_load_to_shared(
-            stages.index(stage),
-            base + step * stride,
-            offsets,
-            mask & wanted,
-            cache_modifier=".cg" if loop.non_temporal and index == 0 else "",
+            stages.index(stage), base + step * stride, offsets, mask & wanted, cache_modifier=cache
         )
-    cdna4.async_copy.commit_group()
 
 
 @gluon.jit
@@ -122,6 +146,20 @@ def parked_in_slabs(total: gl.tensor, rows: gl.constexpr) -> gl.shared_memory_de
 
 
 @gluon.jit
+def diagonal_blocks(total: gl.tensor, layout: gl.constexpr, count: gl.constexpr) -> gl.tensor:
+    """[count, width]: the i-th block of columns from row i. A swizzle brings them all to the first block."""
+    width: gl.constexpr = total.shape[1] // count
+    swizzle: gl.constexpr = gl.SwizzledSharedLayout(width, 1, count, [1, 0])
+    parked = gl.allocate_shared_memory(gl.float32, total.shape, swizzle, total)
+    return (
+        _reinterpret(parked, gl.float32, total.shape, _IN_ORDER)
+        .slice(0, count)
+        .slice(0, width, 1)
+        .load(layout)
+    )
+
+
+@gluon.jit
 def _read(
     view: gl.shared_memory_descriptor, mfma: gl.constexpr, side: gl.constexpr, run: gl.constexpr
 ) -> gl.tensor:
@@ -129,11 +167,28 @@ def _read(
 
 
 @gluon.jit
+def _read_scales(
+    view: gl.shared_memory_descriptor,
+    mfma: gl.constexpr,
+    side: gl.constexpr,
+    step: gl.tensor,
+    loop: gl.constexpr,
+) -> gl.tensor:
+    operand: gl.constexpr = gl.DotOperandLayout(side, mfma, 16)
+    scales = cdna4.async_copy.load_shared_relaxed(view, cdna4.get_mfma_scale_layout(operand, view.shape))
+    if loop.block_k == 128:
+        even, odd = scales.reshape(view.shape[0], 2, 4).permute(0, 2, 1).split()
+        layout: gl.constexpr = cdna4.get_mfma_scale_layout(operand, [view.shape[0], 4])
+        scales = gl.convert_layout(gl.where(step % 2 == 0, even, odd), layout)
+    return without_padding(scales, step, loop)
+
+
+@gluon.jit
 def multiply_through_ring(
     x: gl.tuple,
     x_rows: gl.tuple,
     w: gl.tuple,
-    w_count: gl.tensor,
+    w_rows: gl.tuple,
     first: gl.tensor,
     stop: gl.tensor,
     loop: gl.constexpr,
@@ -146,30 +201,30 @@ def multiply_through_ring(
     mfma: gl.constexpr = _mfma_layout(n, quantizer.bits, loop.waves_down, gl.num_warps() // loop.waves_down)
     x_layout: gl.constexpr = gl.DotOperandLayout(0, mfma, 16)
     x_scale_layout: gl.constexpr = cdna4.get_mfma_scale_layout(x_layout, [m, k // 32])
-    w_scale_layout: gl.constexpr = cdna4.get_mfma_scale_layout(gl.DotOperandLayout(1, mfma, 16), [n, k // 32])
     # Scales get spare rows, up to 256 bytes a wave. Triton lets a wave with none skip the load, and yet
     # counts it in that wave's waits.
-    fewest_rows: gl.constexpr = 8192 * gl.num_warps() // k
+    scale_k: gl.constexpr = max(k, 256)
+    fewest_rows: gl.constexpr = 8192 * gl.num_warps() // scale_k
     strips: gl.constexpr = max(n, fewest_rows) // 32
     operands: gl.tuple = (
-        _operand(w[0], (w_count,), "w", n // 16, k * 8, loop),
-        _operand(w[1], (w_count,), "w scales", strips, k, loop),
+        _operand(w[0], w_rows, "w", n // 16, k * 8, loop),
+        _operand(w[1], w_rows, "w scales", strips, scale_k, loop),
         _operand(x[0], x_rows, "x", m, k * x_bits // 8, loop),
     )
     if len(x) == 2:
-        operands += (_operand(x[1], x_rows, "x scales", max(m, fewest_rows), k // 32, loop),)
+        operands += (_operand(x[1], x_rows, "x scales", max(m, fewest_rows), scale_k // 32, loop),)
     stages: gl.constexpr = loop.lds_stages
+    refills: gl.constexpr = loop.steps > stages
     for stage in gl.static_range(stages):
         _fetch(operands, stage, first + stage, first + stage < stop if loop.ragged_split else True, loop)
 
-    refills: gl.constexpr = loop.steps > stages
     total, at = gl.zeros((m, n), gl.float32, mfma), 0
     gl.assume(first < stop)
     for step in range(first, stop):
         cdna4.async_copy.wait_group(stages - 1 if refills else 0)
-        scales = operands[1][0].index(at).reshape((strips, k // 256, 4, 16, 2, 2))
-        scales = scales.permute((0, 5, 3, 1, 4, 2)).reshape((32 * strips, k // 32)).slice(0, n)
-        w_scales = without_padding(cdna4.async_copy.load_shared_relaxed(scales, w_scale_layout), step, loop)
+        scales = operands[1][0].index(at).reshape((strips, scale_k // 256, 4, 16, 2, 2))
+        scales = scales.permute((0, 5, 3, 1, 4, 2)).reshape((32 * strips, scale_k // 32))
+        w_scales = _read_scales(scales.slice(0, n), mfma, 1, step, loop)
         # To be upcast, codes are read as dwords.
         run: gl.constexpr = 4 if quantizer.bits == 16 else 16
         codes = _view(operands[0][0].index(at), gl.uint32 if quantizer.bits == 16 else gl.uint8, False)
@@ -184,10 +239,7 @@ def multiply_through_ring(
             values = _view(operands[2][0].index(at), x[0].dtype.element_ty, True)
             parts: gl.tuple = (_read(values, mfma, 0, 32 if quantizer.bits == 16 else 16),)
             if len(x) == 2:
-                x_scales = cdna4.async_copy.load_shared_relaxed(
-                    operands[3][0].index(at).slice(0, m), x_scale_layout
-                )
-                parts += (without_padding(x_scales, step, loop),)
+                parts += (_read_scales(operands[3][0].index(at).slice(0, m), mfma, 0, step, loop),)
         if refills:
             # This waits for no load. It brings the barrier after which no wave still reads the stage.
             cdna4.async_copy.wait_group(stages - 1)

@@ -3,12 +3,13 @@
 They are tuples because Triton writes a kernel's constants as JSON whenever one of its hooks is set.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fp4gemm.backends.common.quantizer_spec import QuantizerSpec, quantizer_spec
 from fp4gemm.format.layouts import ceil_div
-from fp4gemm.problem import Problem, precision_of
+from fp4gemm.problem import MoeProblem, Problem, precision_of
 
 FUSED_SORT_TOKENS = 16  # the most whose numbers fit the hex digits of an int64
 
@@ -33,12 +34,18 @@ class LoopSpec(NamedTuple):
     ragged_split: bool  # whether the last split has fewer steps
     # If not 0, the second half of a tile's weight rows starts this far after the first: up after gate.
     pair_distance: int = 0
+    # A step of the ring takes this many runs of block_k. Each has a row of x, and a share of the weight rows.
+    slices: int = 1
+    gathered: bool = False  # whether each 32 weight rows of the ring's tile come from another expert
 
 
-def waves_down(block_m: int, block_n: int, warps: int, x_bits: int) -> int:
-    """The height of the grid of waves in which each reads the least of LDS."""
+def waves_down(block_m: int, block_n: int, warps: int, x_bits: int, upcasts: bool) -> int:
+    """The height of the grid of waves in which each reads the least of LDS, and upcasts the least."""
+    weight_cost = 32 if upcasts else 4  # in bits read
     heights = (down for down in (1, 2, 4, 8) if down <= min(warps, max(block_m // 16, 1)))
-    return min(heights, key=lambda down: block_m // down * x_bits + max(block_n * down // warps, 16) * 4)
+    return min(
+        heights, key=lambda down: block_m // down * x_bits + max(block_n * down // warps, 16) * weight_cost
+    )
 
 
 def busy_block_k(problem: Problem, block_k: int, lds_stages: int) -> int:
@@ -64,9 +71,10 @@ class Tiling:
         return quantizer_spec(problem, hardware=self.native)
 
     def loop(
-        self, problem: Problem, n: int, k: int, *, packed: bool, splits: int = 1, **rest: Any
+        self, problem: Problem, n: int, k: int, *, packed: bool, splits: int = 1, slices: int = 1, **rest: Any
     ) -> LoopSpec:
-        quantizer, steps = self.quantizer(problem), ceil_div(ceil_div(k, self.block_k), splits)
+        all_steps = ceil_div(k, self.block_k * slices)
+        quantizer, steps = self.quantizer(problem), ceil_div(all_steps, splits)
         return LoopSpec(
             k,
             self.block_m,
@@ -75,14 +83,21 @@ class Tiling:
             steps,
             min(self.lds_stages, steps) if self.native else 0,
             64 * self.num_warps,
-            waves_down(self.block_m, self.block_n, self.num_warps, quantizer.bits if packed else 16),
+            waves_down(
+                self.block_m,
+                self.block_n,
+                self.num_warps,
+                quantizer.bits if packed else 16,
+                quantizer.bits == 16,
+            ),
             quantizer,
             fused=quantizer.changes_values and not packed,
             shuffled_weights=problem.layout == "aiter",
             scaled_mfma=self.native,
             non_temporal=self.non_temporal,
             ragged_n=n % self.block_n != 0,
-            ragged_split=ceil_div(k, self.block_k) % steps != 0,
+            ragged_split=all_steps % steps != 0,
+            slices=slices,
             **rest,
         )
 
@@ -91,3 +106,21 @@ class Tiling:
         amd = {"waves_per_eu": self.waves_per_eu, "matrix_instr_nonkdim": 16} if self.native else {}
         # Fusing would reach inside `exp`, and move SiLU some ulps away from aiter's.
         return {"num_warps": self.num_warps, "num_stages": self.num_stages, "enable_fp_fusion": False, **amd}
+
+
+def per_token_tilings(problem: MoeProblem, options: Mapping[str, Any]) -> tuple[Tiling, Tiling]:
+    """Gate/up's tile has 32 rows of each projection for each slice, and down's has 32 for each slot."""
+    widths = {"": options["slices"] * problem.activation.projections, "down_": options["down_slots"]}
+    gate_up, down = (
+        Tiling(
+            block_m=16,
+            block_n=32 * width,
+            block_k=256,
+            num_warps=options[stage + "num_warps"],
+            num_stages=1,
+            non_temporal=options["non_temporal"],
+            lds_stages=options[stage + "lds_stages"],
+        )
+        for stage, width in widths.items()
+    )
+    return gate_up, down
