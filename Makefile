@@ -15,7 +15,7 @@ VLLM_PIP := $(VLLM_ENV)/bin/python -m pip install --quiet --no-compile --no-warn
 APT := $(shell test "$$(id -u)" = 0 || echo sudo) apt-get
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-qlora lint test-newest-triton test-true-size test-rocm test-vllm gpu-report refit llvm
+.PHONY: demo test test-qlora lint test-newest-triton test-vllm-triton test-true-size test-rocm test-vllm gpu-report refit llvm
 
 demo: .venv/installed
 	$(RUN) fp4gemm run 16 2112 7168
@@ -30,9 +30,12 @@ lint: .venv/dev-installed llvm
 	clang-format-22 --dry-run -Werror hip/*.hip scripts/rocm/*.hip fp4gemm/sim/*.c fp4gemm/sim/include/hip/* \
 	  fp4gemm/backends/sm90/cuda/*
 
-test-newest-triton: .venv/dev-installed .cache/aiter/fetched llvm
-	$(PIP) --upgrade --no-deps --target .cache/newest-triton triton
-	PYTHONPATH=.cache/newest-triton $(RUN) pytest -n $(JOBS) -m newest_triton tests/gfx950 tests/portable
+# The kernels under two other Tritons: the newest, and that of vLLM's ROCm image.
+test-newest-triton: OTHER_TRITON = triton
+test-vllm-triton: OTHER_TRITON = triton==3.8.*
+test-newest-triton test-vllm-triton: .venv/dev-installed .cache/aiter/fetched llvm
+	$(PIP) --upgrade --no-deps --target .cache/$(@:test-%=%) "$(OTHER_TRITON)"
+	PYTHONPATH=.cache/$(@:test-%=%) $(RUN) pytest -n $(JOBS) -m newest_triton tests/gfx950 tests/portable
 
 # MoE at its true size in the simulator: the board, the rows, and bugs that a smaller shape hides.
 test-true-size: .venv/dev-installed .cache/aiter/fetched llvm

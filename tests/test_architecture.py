@@ -33,7 +33,7 @@ LAYERS = [
     {"cli"},
     {"__main__", "__init__"},
 ]
-TOOL_LAYERS = [{"harness"}, {"estimate"}, {"bench", "tune", "leaderboard"}, {"report"}]
+TOOL_LAYERS = [{"harness"}, {"estimate"}, {"bench", "tune", "leaderboard"}, {"report", "profile"}]
 # Public names that are imported on first use, by a module's `__getattr__`.
 LAZY_NAMES = {("nn", "__init__"): "integrations"}
 ROUTES = [
@@ -131,10 +131,11 @@ def test_importing_the_package_and_calling_it_load_no_tooling():
 
 def test_the_wheel_holds_what_runs_and_no_fitting_data():
     files = {file.distribution_path for file in WheelBuilder(str(PACKAGE.parent)).recurse_included_files()}
-    data = {name for name in files if Path(name).suffix not in (".py", ".cu", ".cuh", ".hip")}
+    data = {name for name in files if Path(name).suffix not in (".py", ".cu", ".cuh", ".hip", ".h", ".c")}
     held_out = "fp4gemm/integrations/transformers/converting/held_out.txt"
     assert data == {"fp4gemm/routes.yaml", "fp4gemm/sim/clock/fitted.json", held_out}
     assert {Path(name).parts[0] for name in files} == {"fp4gemm"} and "fp4gemm/hip/quantize.hip" in files
+    assert {"fp4gemm/sim/loops.c", "fp4gemm/sim/include/hip/hip_runtime.h"} <= files
     assert not [path for path in PACKAGE.rglob("*.py") if "scipy" in path.read_text()]  # which the fits use
 
 
