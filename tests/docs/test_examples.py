@@ -19,9 +19,6 @@ from tests.docs.running import furnish, run_examples
 UNCHECKED = {
     "accuracy",
     "converting",
-    "estimates",
-    "leaderboards",
-    "simulator",
 }
 PAGES = [page for page in PAGES if page.stem not in UNCHECKED]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem.lower())
