@@ -32,13 +32,6 @@ class _Hessian:
     tokens: int = 0
 
 
-def _capped(x: Tensor) -> Tensor:
-    """Rows no longer than their median. A few tokens' massive activations would be all of the Hessian."""
-    lengths = x.norm(dim=1, keepdim=True)
-    ratios = lengths.where(lengths > 0, torch.nan).nanmedian() / lengths
-    return x * ratios.where((ratios < 1) & lengths.isfinite(), 1.0)
-
-
 class Observer:
     """Linear layers keep one Hessian for each distinct input: q, k and v share theirs, and their launches.
 
@@ -71,10 +64,21 @@ class Observer:
         if name not in self._hessians:
             self._hessians[name] = repeated or _Hessian(x.new_zeros(2 * x.shape[1:], dtype=torch.float32))
         if (hessian := self._hessians[name]) is not repeated:
-            x = _capped(x[rows].float())
+            x = self._weighed(x[rows].float())
             hessian.total.addmm_(x.T, x)
             hessian.tokens += len(x)
         self._last = given, hessian
+
+    def _weighed(self, x: Tensor) -> Tensor:
+        """With no rotation, rows are cut to their median length, or a few massive ones rule the Hessian.
+
+        On SmolLM2-135M that lowers the KL divergence by 15%. With a rotation it would raise it by 10%.
+        """
+        if self.rotation:
+            return x
+        lengths = x.norm(dim=1, keepdim=True)
+        ratios = lengths.where(lengths > 0, torch.nan).nanmedian() / lengths
+        return x * ratios.where((ratios < 1) & lengths.isfinite(), 1.0)
 
     def divide_inputs(self, names: list[str], scales: Tensor) -> None:
         """As if each channel of these layers' inputs had been divided by its scale."""
@@ -131,7 +135,7 @@ class Observer:
                 experts = range(start, min(start + step, count))
                 hessians, tokens = bank.new_empty(len(experts), k, k, dtype=torch.float32), []
                 for hessian, expert in zip(hessians, experts, strict=True):
-                    seen = _capped(inputs_of(bank, expert))
+                    seen = self._weighed(inputs_of(bank, expert))
                     torch.mm(seen.T, seen, out=hessian)
                     tokens.append(len(seen))
                 labels = [[f"{name}.{expert}"] for expert in experts]

@@ -18,7 +18,7 @@ class Float32OnCpu(TorchFunctionMode):
             named = {key: _widened(each) for key, each in (kwargs or {}).items()}
             return function(*map(_widened, args), **named).to(args[0].dtype)
         if function is torch._grouped_mm and _is_narrow_bank(*args, **kwargs or {}):
-            return _expert_by_expert(*args, kwargs["offs"])
+            return _expert_by_expert(args[0], args[1], kwargs["offs"])
         return function(*args, **kwargs or {})
 
 
