@@ -10,6 +10,7 @@ from fp4gemm.format.rotation import rotate_blocks
 from fp4gemm.nn import MXFP4Linear, convert
 from fp4gemm.nn.calibration import blocks, observers
 from fp4gemm.nn.calibration.gptq import gptq
+from fp4gemm.nn.calibration.lockstep import Pass
 from tests.nn.layers import relative
 from tests.nn.tiny_models import logits, tiny
 
@@ -19,6 +20,11 @@ GRID = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
 def text(batches=4, rows=8):
     """Few distinct tokens, so that inputs have the structure which GPTQ uses."""
     return list(torch.randint(3, 15, (batches, rows, 32)))
+
+
+def passes_left():
+    """The progress bar's thread ends in its own time, so not every thread counts."""
+    return [each for each in threading.enumerate() if isinstance(each, Pass)]
 
 
 def correlated(tokens, k):
@@ -106,11 +112,11 @@ def test_a_token_with_massive_activations_does_not_drown_the_others():
 def test_it_works_a_block_at_a_time(monkeypatch):
     events, run = [], blocks.Calibrator._observe
     monkeypatch.setattr(blocks.Calibrator, "_observe", lambda *a, **k: events.append(a[1]) or run(*a, **k))
-    model, threads = tiny("llama").train(), threading.active_count()
+    model = tiny("llama").train()
     convert(model, calibration=text(), exclude="lm_head", progress=lambda _, total: events.append(total))
     assert events == ["model.layers.0", *7 * [14], "model.layers.1", *7 * [14]]
     assert all(module.training and "forward" not in vars(module) for module in model.modules())
-    assert threading.active_count() == threads
+    assert not passes_left()
 
 
 def test_it_shows_a_bar(capsys):
@@ -183,8 +189,8 @@ def test_layers_with_nothing_to_go_on_are_rounded_to_nearest_and_reported():
     ],
 )
 def test_bad_input_is_named_before_the_model_is_changed(options, error, message):
-    model, threads = tiny("llama"), threading.active_count()
+    model = tiny("llama")
     before = logits(model)
     with pytest.raises(error, match=message):
         convert(model, exclude="lm_head", **options)
-    assert torch.equal(logits(model), before) and threading.active_count() == threads
+    assert torch.equal(logits(model), before) and not passes_left()
