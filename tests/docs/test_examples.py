@@ -15,12 +15,6 @@ from tests.docs.pages import PAGES, ROOT, anchors_of, examples_of, inline_code_o
 from tests.docs.reading import check_inline, check_python, check_shell
 from tests.docs.running import furnish, run_examples
 
-# Pages whose examples do not follow the convention yet.
-UNCHECKED = {
-    "accuracy",
-    "converting",
-}
-PAGES = [page for page in PAGES if page.stem not in UNCHECKED]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem.lower())
 NOT_RUN = [example for page in PAGES for example in examples_of(page) if example.why_not_run]
 

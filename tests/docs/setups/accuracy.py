@@ -1,0 +1,3 @@
+from tests.nn.tiny_models import tiny
+
+model = tiny("llama")
