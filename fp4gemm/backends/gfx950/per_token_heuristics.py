@@ -44,14 +44,16 @@ def _complete(given: Config, problem: MoeProblem, target: Target) -> Config:
     """A workgroup that has a compute unit to itself keeps it busy alone. Otherwise small ones take turns."""
     crowded = _tokens_bucket(problem) * problem.top_k * problem.n // 32 > target.compute_units
     slices = given.get("slices", 2 if crowded else 4)
-    slots = given.get("down_slots", min(1 << (problem.top_k - 1).bit_length(), 8 if crowded else 16))
+    # Several turns of 8 slots would spill scalar registers.
+    turns = problem.top_k > (8 if crowded else 16)
+    slots = given.get("down_slots", 4 if turns else 1 << (problem.top_k - 1).bit_length())
     return {
         "slices": slices,
         "num_warps": slices,
         "lds_stages": 3 if slices == 4 else 2,
         "down_slots": slots,
         "down_num_warps": min(slots, 8),
-        "down_lds_stages": 2 if slots > 4 else 3,
+        "down_lds_stages": 2 if slots > 4 or turns else 3,
         "non_temporal": True,
         **given,
     }

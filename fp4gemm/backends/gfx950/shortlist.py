@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fp4gemm.backends.gfx950.aiter.asm_gemm import HIP_ASM
 from fp4gemm.backends.gfx950.cost_model import modelled_us
-from fp4gemm.backends.gfx950.tiles import deepest_ring, leanest_block_k, row_weight, tile_fault
+from fp4gemm.backends.gfx950.tiles import deepest_ring, is_triton_3_6, leanest_block_k, row_weight, tile_fault
 from fp4gemm.backends.route import Config
 from fp4gemm.format.layouts import ceil_div, round_up
 from fp4gemm.problem import LinearProblem, precision_of
@@ -33,9 +33,7 @@ _UPCASTING_TILES: tuple[_Tiles, _Tiles] = (
      (32, 256, 256, 4), (64, 128, 256, 4), (64, 256, 256, 8)),
 )
 # fmt: on
-# For each precision, a tile of the ring and the stages with which two workgroups fit a compute unit. Then one
-# multiplies while the other loads. In a4w4 the loads would take longer than the MFMAs.
-_PAIRED_TILE = {"block_m": 128, "block_n": 256, "block_k": 128, "num_warps": 4}
+# Of `_paired_tile`. In a4w4 its loads would take longer than its MFMAs.
 _PAIRED_STAGES = {"a8w4": 2, "a16w4": 1}
 _MOST_SPLITS = 16
 
@@ -74,18 +72,20 @@ def _triton_configs(problem: LinearProblem, target: Target) -> Iterator[tuple[st
             yield "split_k", {**config, "splits": ceil_div(steps, ceil_div(steps, splits))}
     for config in _fitting(_PACKED_TILES if quantizes else _UPCASTING_TILES, problem, packed=quantizes):
         yield "two_pass", config
-    if stages := _PAIRED_STAGES.get(problem.precision):
-        config = {
-            **_PAIRED_TILE,
-            "num_stages": 2,
-            "waves_per_eu": 2,
-            "non_temporal": False,
-            "lds_stages": stages,
-        }
-        tile = config["block_m"], config["block_n"], config["block_k"]
-        paired = ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1]) >= 2 * target.compute_units
-        if paired and problem.m >= tile[0] and not tile_fault(tile, config, problem, packed=quantizes):
-            yield "two_pass" if quantizes or problem.rotation else "direct", config
+    if config := _paired_tile(problem, target):
+        yield "two_pass" if quantizes or problem.rotation else "direct", config
+
+
+def _paired_tile(problem: LinearProblem, target: Target) -> Config:
+    """A tile of the ring of which two fit a compute unit, so that one multiplies while the other loads."""
+    packed = precision_of(problem).quantizes
+    for width in (256, 128) if problem.precision in _PAIRED_STAGES and problem.m >= 128 else ():
+        config = {"block_m": 128, "block_n": width, "block_k": 128, "num_warps": 4, "num_stages": 2}
+        config |= {"waves_per_eu": 2, "non_temporal": False, "lds_stages": _PAIRED_STAGES[problem.precision]}
+        if not tile_fault((128, width, 128), config, problem, packed=packed):
+            tiles = ceil_div(problem.m, 128) * ceil_div(problem.n, width)
+            return config if tiles >= 2 * target.compute_units else {}
+    return {}
 
 
 def _fitting(tiles: tuple[_Tiles, _Tiles], problem: LinearProblem, packed: bool) -> Iterator[Config]:
@@ -99,5 +99,7 @@ def _fitting(tiles: tuple[_Tiles, _Tiles], problem: LinearProblem, packed: bool)
             fault = functools.partial(tile_fault, (m, n, k), problem=problem, packed=packed)
             config["lds_stages"] = deepest_ring(config, fault) if ring else 0
             tallest = min(max(problem.m, 16), 256 if ring else 128 // row_weight(problem))
+            if n > 128 and not (ring or precision_of(problem).quantizes or is_triton_3_6()):
+                continue  # later Tritons spill as they upcast so many weights
             if m <= tallest and bool(config["lds_stages"]) == bool(ring) and not fault(config):
                 yield config

@@ -68,7 +68,11 @@ def tile_fault(tile: tuple[int, int, int], config: Config, problem: Problem, *, 
 
 def _triton_buffers(num_stages: int) -> int:
     """The steps that Triton's own pipeline keeps in LDS: one fewer than its stages in 3.6, and later all."""
-    return max(1, num_stages - 1) if (triton_version() or "3.6.").startswith("3.6.") else num_stages
+    return max(1, num_stages - 1) if is_triton_3_6() else num_stages
+
+
+def is_triton_3_6() -> bool:
+    return (triton_version() or "3.6.").startswith("3.6.")
 
 
 def _registers_of_a_lane(config: Config) -> int:
@@ -92,8 +96,10 @@ def _ring_fault(tile: tuple[int, int, int], config: Config, problem: Problem, x_
     rows, columns = m // down, max(n * down // warps, 16)
     # Values that a wave quantises or splits are held twice over.
     x_weight = x_bits if x_bits < 16 else 24 if problem.precision == "a16w4" and not problem.rotation else 32
-    # Rows that go in as they are come from LDS a few at a time, between the MFMAs.
-    held = min(rows, 32) if x_weight == 24 and row_weight(problem) == 1 else rows
+    held = rows
+    if x_weight == 24 and row_weight(problem) == 1 and rows > 32:
+        # Triton 3.6 reads these from LDS a few at a time, between the MFMAs. Later ones read them all.
+        held = 32 if is_triton_3_6() else rows * 2 // 3
     registers = rows * columns // 64 + (held * x_weight * row_weight(problem) + columns * 4) * k // 2048 + 24
     if registers > (available := _registers_of_a_lane(config)):
         return f"{name} keeps {registers} of a lane's {available} registers in the ring, so it would spill"
