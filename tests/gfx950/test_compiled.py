@@ -81,6 +81,7 @@ def test_a_row_fits_and_uses_the_fp4_instructions(row):
     [
         LinearProblem(8192, 4096, 512, "a16w4", layout="aiter"),
         MoeProblem(8192, 384, 7168, 384, 6, "a8w4", layout="aiter"),
+        MoeProblem(64, 384, 3584, 896, 16, layout="aiter"),
         LinearProblem(1, 2880, 2880, dtype=torch.float16, rounding=MOE_ROUNDING, bias=torch.float32),
         LinearProblem(64, 2112, 7168, layout="aiter"),
         LinearProblem(4096, 5760, 2880, bias=torch.bfloat16),

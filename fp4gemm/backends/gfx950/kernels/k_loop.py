@@ -78,8 +78,8 @@ def _multiply_in_steps(
     two_parts: tl.constexpr = bits == 16 and x[0].dtype.element_ty == tl.float16
     block_n: tl.constexpr = loop.block_n
     # With 16 rows, and 32 columns a wave, the weights go straight to the MFMA's registers. So a shorter tile
-    # is repeated.
-    direct: tl.constexpr = bits < 16 and loop.scaled_mfma and 2 * block_n >= loop.lanes
+    # is repeated. Triton 3.6 can crash on that in steps of 128.
+    direct: tl.constexpr = bits < 16 and loop.scaled_mfma and 2 * block_n >= loop.lanes and loop.block_k > 128
     repeats: tl.constexpr = max(16 // block_m, 1) if direct else 1
     total = tl.zeros(((1 + two_parts) * repeats * block_m, block_n), tl.float32)
     for index in range(stop - first):
@@ -110,7 +110,8 @@ def _multiply_in_steps(
             if loop.fused:
                 codes, scales = quantize_pairs(pairs, x[0].dtype.element_ty, quantizer)
             if loop.scaled_mfma:
-                codes, scales = _repeat_rows(codes, repeats), _repeat_rows(scales, repeats)
+                if repeats > 1:
+                    codes, scales = _repeat_rows(codes, repeats), _repeat_rows(scales, repeats)
                 x_format: tl.constexpr = "e2m1" if bits == 4 else "e4m3"
                 total = tl.dot_scaled(codes, scales, x_format, w_codes.T, w_scales, "e2m1", total)
             else:
