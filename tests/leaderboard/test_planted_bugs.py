@@ -27,8 +27,8 @@ BUGS = {
     "the sum's grid is capped": (
         "gemm", [1], WRONG, ("(ceil_div(m * n, _SUM_BLOCK.value),)", "(min(ceil_div(m * n, 256), 128),)"),
     ),
-    "the second band of tiles starts a row late": (
-        "gemm", [5], WRONG, ("return (top + tile - column", "return (top + top // 8 + tile - column"),
+    "the second band of tiles starts too early": (
+        "gemm", [5], WRONG, ("return (top + tile - column", "return (top // 2 + tile - column"),
     ),
     "a kernel for one exact shape is wrong": (
         "gemm", [3], WRONG,
