@@ -199,6 +199,11 @@ def test_the_small_down_kernel_is_neither_the_default_nor_accepted_where_it_race
         fp4gemm.resolve(PROBLEM, "gfx950", route=small)
 
 
+def test_a_stored_row_that_names_the_stage_which_never_ran_gets_the_wide_one():
+    stored = Choice("aiter_ck", {"block_m": 128, "stage2": "64x128x128x128_1x1"})
+    assert fp4gemm.resolve(PROBLEM, "gfx950", route=stored).config["stage2"] == W128
+
+
 @pytest.mark.parametrize(("tokens", "experts", "inter", "chosen"), ENTRANTS)
 def test_the_entries_choices_are_its_candidates_and_defaults(tokens, experts, inter, chosen):
     problem = replace(PROBLEM, m=tokens, experts=experts, n=inter)

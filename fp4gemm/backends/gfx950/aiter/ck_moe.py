@@ -22,7 +22,7 @@ _CK_STAGE1 = {_CK_SMALL: 32} | {tile: block_m for block_m, tile in _CK_WIDE.item
 AITER_STAGE_KERNELS = {
     "stage1": _CK_STAGE1,
     "stage2": _CK_STAGE1
-    | {f"64x{block_m}x128x128_1x1": block_m for block_m in (64, 128)}
+    | {"64x64x128x128_1x1": 64}
     | {
         f"flydsl_moe2_afp4_wfp4_bf16_t{block_m}x{width}x256_{mode}": block_m
         for block_m in (32, 64)
@@ -36,6 +36,11 @@ _ENTRANTS_STAGES = {
     64: [(_CK_WIDE[64], _CK_WIDE[64]), (_CK_WIDE[64], "flydsl_moe2_afp4_wfp4_bf16_t64x256x256_reduce")],
     128: [(_CK_WIDE[128], _CK_WIDE[128])],
 }
+
+
+def _upgrade_aiter_ck(given: Config) -> Config:
+    """Stored tables may name a stage that we have never executed. The wide one computes the same blocks."""
+    return {**given, "stage2": _CK_WIDE[128]} if given.get("stage2") == "64x128x128x128_1x1" else given
 
 
 def _stage_pairs(block_m: int, problem: MoeProblem) -> list[tuple[str, str]]:
@@ -104,6 +109,7 @@ AITER_CK = Route(
         "stage2": tuple(AITER_STAGE_KERNELS["stage2"]),
         "sorting": ("opus", "classic"),
     },
+    upgrade=_upgrade_aiter_ck,
     complete=_complete_aiter_ck,
     rejects=_aiter_ck_rejects,
     candidates=_aiter_ck_candidates,
