@@ -89,7 +89,9 @@ def layer_bytes(model: torch.nn.Module) -> int:
     layers = [
         each for each in model.modules() if isinstance(each, torch.nn.Linear | MXFP4Linear | MXFP4Experts)
     ]
-    return sum(tensor.nbytes for layer in layers for tensor in (*layer.parameters(), *layer.buffers()))
+    # An MXFP4 weight's bytes are its layer's buffers, and its own elements have no size.
+    tensors = (tensor for layer in layers for tensor in (*layer.parameters(), *layer.buffers()))
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
 def compare(

@@ -74,7 +74,7 @@ def test_a_wrong_result_fails_the_command(no_gpu, monkeypatch, command):
         ("tune 4x64x64 --estimate --count sm_90", "--estimate is for gfx950 alone"),
         ("tune 4x256x256x2x1 --estimate --route aiter_ck", "has no estimate: aiter compiles"),
         ("tune 4x64x2097152 --estimate", "has no estimate: the clock follows sums of at most"),
-        ("tune gone.csv", "gone.csv: No such file or directory"),
+        ("tune gone.csv --count sm_90", "gone.csv: No such file or directory"),
     ],
 )
 def test_a_mistake_gets_one_line(no_gpu, command, message):

@@ -41,17 +41,23 @@ def test_tritons_hooks_can_record_every_kernel(hook, monkeypatch):
     ],
     ids=str,
 )
-def test_without_a_hip_compiler_the_triton_quantiser_is_taken(error):
+def test_without_a_hip_compiler_the_triton_quantiser_is_taken(error, tmp_path, monkeypatch):
+    """The rule takes hip_asm only for large shapes, so the small one that is executed gets it by a row."""
     problem, x, w = LinearProblem(128, 64, 1280, layout="aiter"), normal(128, 1280), random_weight(64, 1280)
+    large, target = LinearProblem(1024, 4096, 4096, layout="aiter"), named_target("gfx950")
+    table = tmp_path / "routes.yaml"
+    table.write_text("version: 2\ngfx950:\n  linear:\n    - {m: 128, n: 64, k: 1280, route: hip_asm}\n")
+    monkeypatch.setenv("FP4GEMM_ROUTES", str(table))
     with fp4gemm.sim.gfx950() as run:
-        assert decide_here(problem, named_target("gfx950")).route.name == "hip_asm"
+        assert {decide_here(each, target).route.name for each in (problem, large)} == {"hip_asm"}
         with mock.patch.object(torch.cuda, "_compile_kernel", side_effect=error):
             fp4gemm.reload_routes()
             y = fp4gemm.linear(x, w.prepare())
+            assert decide_here(large, target).route.name == "two_pass"
             assert str(error) in why_hip_does_not_compile()
             with pytest.raises(ValueError, match="cannot compile a HIP kernel"):
                 fp4gemm.linear(x, w.prepare(), route="hip_asm")
-    assert [launch.name for launch in run.launches] == ["fp4gemm_quantize_blocks", "fp4gemm_gemm"]
+    assert [launch.name for launch in run.launches] == ["fp4gemm_gemm"]
     assert torch.equal(y, fp4gemm.linear(x, w))
 
 

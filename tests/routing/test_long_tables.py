@@ -5,6 +5,7 @@ import pstats
 
 import pytest
 
+from fp4gemm.backends.gfx950 import shortlist
 from fp4gemm.routing.table import diff
 from fp4gemm.routing.table.edit import with_row
 from fp4gemm.routing.table.files import parse_rows
@@ -29,6 +30,7 @@ def table_text(sizes):
 
 
 def calls_in(work):
+    shortlist._ranked.cache_clear()  # or the short table would find its shapes already ranked
     with cProfile.Profile() as profile:
         work()
     return pstats.Stats(profile).total_calls

@@ -44,7 +44,7 @@ CLEAN = f"# Café.\nversion: 1\ngfx950:\n  linear:\n    - {{{TUNED}}}\n"
         (f"{GOOD}, config: {{blok_m: 16}}", "did you mean 'block_m'?"),
         (f"{GOOD}, config: {{block_m: 17}}", "block_m is 17"),
         (f"{GOOD}, config: {{non_temporal: 1}}", "non_temporal is 1"),
-        (f"{SHAPE}, route: two_pass, config: {{block_k: 128, lds_stages: 3}}", "cannot take this config"),
+        (f"{SHAPE}, route: two_pass, config: {{block_m: 8, lds_stages: 3}}", "cannot take this config"),
         ("m: 1, n: [256, 1024], k: 512, route: hip_asm, config: {tile: 256x256}", "needs a multiple of 256"),
     ],
 )

@@ -42,6 +42,7 @@ _SUPPORTS = {
     "rotation": ROTATIONS,
     **ANY_DTYPE_AND_ROUNDING,
 }
+_ANY_BLOCK_M = {"block_m": gfx950_options.TILE_OPTIONS["block_m"]}
 _SPLITS = {"splits": range(1, 65)}
 _LARGEST_SIDE = 1 << 22  # offsets along a row have 32 bits in every layout
 
@@ -63,7 +64,7 @@ def _gemm_route(
         supports=_SUPPORTS | ANY_BIAS,
         limits=_side_limits,
         # A gfx950 config runs here too, without the options that these kernels do not have.
-        options={**gfx950_options.TILE_OPTIONS, **LINEAR_OPTIONS, **options},
+        options={**gfx950_options.TILE_OPTIONS, **LINEAR_OPTIONS, **_ANY_BLOCK_M, **options},
         complete=functools.partial(complete_linear, name),
         candidates=functools.partial(linear_candidates, name),
         variations=tile_variations,

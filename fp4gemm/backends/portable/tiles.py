@@ -74,7 +74,7 @@ def fitted_tile(wanted: Config, problem: Problem, target: Target) -> dict[str, A
 
 def fitted_team_tile(wanted: Config, target: Target) -> dict[str, Any]:
     """Registers hold two steps of at most 16 tokens and 64 rows. AMD's MMA takes no fewer tokens."""
-    block_m = min(wanted["block_m"], 16) if capability(target) else 16
+    block_m = 8 if wanted["block_m"] <= 8 and capability(target) else 16
     return team_tile(block_m, min(wanted["block_n"], 64), wanted["warps_k"])
 
 

@@ -72,7 +72,9 @@ def _blocks(given: Config, problem: MoeProblem, target: Target) -> Config:
     """A tile holds nearly every routed expert's tokens, and is large enough for a shared expert's."""
     load = problem.load
     wanted = min(max(load + 2 * load**0.5, 32 if problem.m <= 256 * problem.sparsity else 64), problem.m)
-    block_m = given.get("block_m", smallest_holding(wanted, (8, 16, 32, 48, 64, 96, 128, 144, 160)))
+    # In 16 bits, the rows kernel spills with 160 tokens.
+    tallest = () if given["down"] == "rows" and not precision_of(problem).quantizes else (160,)
+    block_m = given.get("block_m", smallest_holding(wanted, (8, 16, 32, 48, 64, 96, 128, 144, *tallest)))
     shared = {"block_m": block_m, "fp8": True}
 
     # Decoding to 16 bits takes as long as the loads do, so it wants every SM, and to run a step ahead.
