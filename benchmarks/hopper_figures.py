@@ -32,7 +32,7 @@ def linear_error(x, w, precision, steps):
 
 def moe_error(layer, precision, fp8):
     """Beyond what rounding the output costs."""
-    y = fp4gemm.moe(*layer, precision=precision, route=Choice("two_stage", {"fp8": fp8}))
+    y = fp4gemm.moe(*layer, precision=precision, route=Choice("two_stage", {"fp8": fp8, "down": "sums"}))
     exact = exact_moe(layer, precision=precision)
     squares = [(result.double() - exact).square().sum() for result in (y, exact.to(y.dtype))]
     return ((squares[0] - squares[1]).clamp(min=0).sqrt() / exact.norm()).item()
