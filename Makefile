@@ -46,7 +46,7 @@ test-true-size: .venv/dev-installed .cache/aiter/fetched llvm
 test-rocm: .venv/dev-installed .cache/aiter/fetched llvm
 	$(RUN) scripts.rocm.ck_build $(CK_STAGES)
 	$(RUN) pytest -n $(JOBS) --maxprocesses 16 --rocm -m rocm tests/aiter $(PYTEST_ARGS)
-	$(RUN) tests.aiter.ck_estimates
+	FP4GEMM_AITER_KERNELS=.cache/aiter $(RUN) tests.aiter.ck_estimates
 
 # Fine-tunes SmolLM2 with TRL, then merges, saves and loads it.
 test-qlora: .venv/dev-installed
