@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from collections import OrderedDict
 
 import peft
 import pytest
@@ -33,7 +34,9 @@ def through(door, floats, folder, auto=AutoModelForCausalLM, **options):
 
 
 @each_door
-def test_it_carries_its_config_and_quantiser_and_no_methods(door, tmp_path):
+def test_it_carries_its_config_and_quantiser_and_no_methods(door, tmp_path, monkeypatch):
+    # An earlier test's smoothed model may have left its hook.
+    monkeypatch.setattr(torch.nn.modules.module, "_global_module_registration_hooks", OrderedDict())
     model = through(door, tiny("mixtral"), tmp_path, precision="a8w4")
     assert type(model) is transformers.MixtralForCausalLM and not any(map(callable, vars(model).values()))
     assert model.is_quantized and type(model.hf_quantizer).__name__ == "MXFP4Quantizer"
