@@ -128,7 +128,8 @@ class Route:
             changed = [option for option, value in fixed.items() if config[option] != value]
             if not changed and not self.rejects(config, problem, target):
                 break
-        for option in changed:
+        if changed:
+            option = changed[0]
             raise ValueError(
                 f"{option} is {config[option]!r}; with batch_invariant it must be {fixed[option]!r}"
             )

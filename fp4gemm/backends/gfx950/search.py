@@ -61,7 +61,7 @@ def linear_variations(route: str, config: Config, problem: LinearProblem, target
 
 def moe_candidates(problem: MoeProblem, target: Target) -> Iterator[Config]:
     """A tile far from an average expert's load either multiplies padding or reads its weights many times."""
-    load = problem.m * problem.top_k / problem.experts
+    load = problem.load
     heights = [
         rows
         for rows in MOE_OPTIONS["busy_block_m"]

@@ -44,11 +44,12 @@ def linear_rule(problem: LinearProblem, target: Target) -> tuple[str, ...]:
 
 
 def complete_linear(route: str, given: Config, problem: LinearProblem, target: Target) -> Config:
-    few = _has_few_tokens(problem, target)
     if problem.batch_invariant:
         wanted = _invariant_tile(problem, target)
+    elif _has_few_tokens(problem, target):
+        wanted = _few_tokens_tile(problem, target)
     else:
-        wanted = _few_tokens_tile(problem, target) if few else _best_tiling(problem, target)[1]
+        wanted = _best_tiling(problem, target)[1]
     if given.keys() & {"block_m", "block_n", "block_k", "num_warps"}:
         wanted["warps_k"] = 1  # The teams suit only the rule's own tile.
     wanted |= given

@@ -28,7 +28,7 @@ def linear_candidates(route: str, problem: LinearProblem, target: Target) -> Ite
 
 
 def moe_candidates(problem: MoeProblem, target: Target) -> Iterator[Config]:
-    load = problem.m * problem.top_k / problem.experts
+    load = problem.load
     return ({"block_m": rows} for rows in (16, 32, 64, 128) if min(load / 4, 128) <= rows <= 4 * load + 16)
 
 

@@ -63,7 +63,7 @@ def _aiter_ck_limits(problem: MoeProblem, target: Target) -> str | None:
 
 def _complete_aiter_ck(given: Config, problem: MoeProblem, target: Target) -> Config:
     """block_m is that of a named kernel, or else the smallest that holds an average expert's tokens."""
-    load = problem.m * problem.top_k / problem.experts
+    load = problem.load
     implied = (kernels[given[stage]] for stage, kernels in AITER_STAGE_KERNELS.items() if stage in given)
     block_m = given.get("block_m") or next(implied, 32 if load <= 32 else 64 if load <= 64 else 128)
     stage1, stage2 = _stage_pairs(block_m, problem)[0]
