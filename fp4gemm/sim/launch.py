@@ -35,8 +35,12 @@ def launch(
     try:
         if run.clock:
             with _collector_paused():
-                record.trace = trace_launch(Dispatch(kernel, record, block, arguments), run.execute)
-                record.estimate = estimate_launch(record.trace)
+                dispatch = Dispatch(kernel, record, block, arguments)
+                if run.memo and not run.execute:
+                    record.trace, record.estimate = run.memo.estimate(dispatch, arguments)
+                else:
+                    record.trace = trace_launch(dispatch, run.execute)
+                    record.estimate = estimate_launch(record.trace)
         if run.execute:
             Dispatch(kernel, record, block, arguments).execute()
     except SimulationError as fault:

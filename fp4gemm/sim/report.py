@@ -3,6 +3,7 @@
 import weakref
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -11,6 +12,9 @@ from fp4gemm.sim.clock.records import Trace
 from fp4gemm.sim.code_object import Kernel
 from fp4gemm.sim.errors import SimulationError
 from fp4gemm.sim.resources import InstructionCounts, Resources
+
+if TYPE_CHECKING:
+    from fp4gemm.sim.clock.memo import LaunchMemo
 
 
 def extent(tensor: torch.Tensor) -> range:
@@ -88,6 +92,7 @@ class Run(_TrafficTotals):
     clock: bool = False
     faults: list[SimulationError] = field(default_factory=list)  # what launches raised, even if it was caught
     autotuned: bool = False  # `triton.autotune` chose a config, by estimate
+    memo: "LaunchMemo | None" = None  # earlier runs' estimates, for a run that does not execute
 
     @property
     def estimate(self) -> Estimate:

@@ -1,5 +1,6 @@
 """Estimating a call: it goes through the real router and launchers, on operands that hold only a routing."""
 
+import functools
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ from fp4gemm.tools.harness.shapes import checked_problem
 
 if TYPE_CHECKING:
     from fp4gemm.sim import Estimate, Run
+    from fp4gemm.sim.clock.memo import LaunchMemo
 
 ARCH = "gfx950"
 _LARGEST_OPERAND = 1 << 33
@@ -85,6 +87,7 @@ def dry_run(problem: Problem, route: str | Choice | None, topk_ids: torch.Tensor
     x = torch.empty(problem.m, problem.k, dtype=problem.dtype)
     options: dict[str, Any] = {"precision": problem.precision, "rounding": problem.rounding, "route": route}
     with simulator(execute=False, clock=True, fetch_aiter=name == "hip_asm") as run:
+        run.memo = _memo()
         require_tools(hip=name in ("hip_asm", "two_pass"))
         if isinstance(problem, MoeProblem):
             moe(x, **_moe_operands(problem, topk_ids), **options)
@@ -93,6 +96,13 @@ def dry_run(problem: Problem, route: str | Choice | None, topk_ids: torch.Tensor
                 x, _blank_weight(problem, problem.n, problem.k), _blank(problem.bias, problem.n), **options
             )
     return run
+
+
+@functools.cache
+def _memo() -> "LaunchMemo":
+    from fp4gemm.sim.clock.memo import LaunchMemo
+
+    return LaunchMemo()
 
 
 def seeded_routing(problem: Problem, load: str) -> torch.Tensor | None:
