@@ -81,14 +81,18 @@ def write_source(folder: Path, tokens: int, **sizes: int) -> int:
     return sum(each.stat().st_size for each in folder.glob("*.safetensors"))
 
 
-def convert(folder: Path, tokens: int) -> list[tuple[float, str]]:
+def convert(folder: Path, tokens: int, is_shown: bool = False) -> list[tuple[float, str]]:
     """Each line that the command prints, with when. With no tokens, it rounds to nearest."""
     calibration: Any = {"calibrate": folder / "text.txt", "calibration_tokens": tokens, "rotation": 32}
     options, lines = Options(device=DEVICE, **calibration if tokens else {}), []
+
+    def note(line: str) -> None:
+        lines.append((time.perf_counter(), line))
+        if is_shown:
+            print(f"  {lines[-1][0] - lines[0][0]:6.1f} s  {line}", flush=True)
+
     with tempfile.TemporaryDirectory() as out:
-        carry_out(
-            Plan(str(folder), Path(out), options), lambda line: lines.append((time.perf_counter(), line))
-        )
+        carry_out(Plan(str(folder), Path(out), options), note)
     return lines
 
 
@@ -149,7 +153,7 @@ def r1(experts: int, tokens: int, narrow: bool) -> None:
         for way, used in (("to nearest", 0), (f"calibrated on {tokens:,} tokens", tokens)):
             if DEVICE == "cuda":
                 torch.cuda.reset_peak_memory_stats()
-            lines = convert(Path(folder), used)
+            lines = convert(Path(folder), used, is_shown=True)
             block, comparing = seconds_to(lines, "model.layers.0"), seconds_to(lines, "copied")
             peak = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else torch.nan
             nearest = nearest or block

@@ -60,11 +60,11 @@ def _feedback(hessians: Tensor, order: Tensor, tokens: Tensor) -> Tensor:
     # The fewer the tokens, the less their Hessian is trusted, and the nearer this is to plain rounding.
     damping = (0.1 * order.shape[1] / tokens.clamp(min=1)).clamp(min=0.01)[:, None]
     diagonal += damping
-    lower, failed = torch.linalg.cholesky_ex(hessians)
-    while failed.any():
-        damping = damping * 10
-        diagonal += damping * (failed != 0)[:, None]
-        lower, failed = torch.linalg.cholesky_ex(hessians)
+    lower = torch.empty_like(hessians).mT
+    # One at a time, as CUDA's batched factorisation is for small matrices.
+    for hessian, factor, step in zip(hessians, lower, damping, strict=True):
+        while torch.linalg.cholesky_ex(hessian, out=(factor, hessian.new_empty((), dtype=torch.int32)))[1]:
+            hessian.diagonal().add_(step.mul_(10))
     return lower.div_(lower.diagonal(dim1=1, dim2=2).clone()[:, None]).mT.flip(1, 2)
 
 

@@ -22,8 +22,9 @@ from fp4gemm.nn.fused_experts import (
 from fp4gemm.reference import apply_activation
 
 UNREACHED, NOT_FINITE = "no token reached it", "its inputs or weights are not finite"
-# Experts are rounded together, as many as have Hessians and weights of this many values between them.
-_VALUES_AT_ONCE = 1 << 28
+# Experts are rounded together, as many as have Hessians and weights of this many values between them,
+# or this share of a larger bank's. A batch's time is that of its launches.
+_VALUES_AT_ONCE, _SHARE_AT_ONCE = 1 << 28, 8
 
 
 @dataclass(eq=False)
@@ -130,7 +131,7 @@ class Observer:
         packed = []
         for bank in banks:
             (count, n, k), parts = bank.shape, []
-            step = max(1, _VALUES_AT_ONCE // (k * (k + n)))
+            step = max(1, max(_VALUES_AT_ONCE, bank.numel() // _SHARE_AT_ONCE) // (k * (k + n)))
             for start in range(0, count, step):
                 experts = range(start, min(start + step, count))
                 hessians, tokens = bank.new_empty(len(experts), k, k, dtype=torch.float32), []
