@@ -7,10 +7,12 @@ import sys
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import fp4gemm
 from fp4gemm.nn import SelfCalibration
+from fp4gemm.nn.calibration.smoothed import SMOOTHED_GUARD
 from tests.nn.layers import relative
 from tests.nn.tiny_models import logits, tiny
 
@@ -59,6 +61,12 @@ def test_it_is_refused_before_the_model_changes(saved, origin):
         with pytest.raises(ValueError, match=REFUSAL):
             attach(model, saved[1] / "adapter")
     assert torch.equal(logits(model), before) and not hasattr(model, "peft_config")
+
+
+def test_what_stops_other_readers_is_saved_and_saved_again(saved, tmp_path):
+    fp4gemm.nn.load(saved[1] / "model").save_pretrained(tmp_path)
+    for folder in saved[1] / "model", tmp_path:
+        assert SMOOTHED_GUARD in load_file(folder / "model.safetensors")
 
 
 @pytest.mark.slow

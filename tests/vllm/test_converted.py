@@ -1,6 +1,9 @@
 """What `fp4gemm convert` writes from a DeepSeek-V3 in block FP8, in a real engine."""
 
+import shutil
+
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.convert.sources import converted, deepseek
 from tests.nn.tiny_models import tiny
@@ -29,9 +32,25 @@ def test_deepseek_from_block_fp8(tmp_path, flags):
     assert log.count("fp4gemm runs") == 1
 
 
-def test_a_smoothed_model_takes_no_adapter(tmp_path):
-    tiny("llama", vocab_size=512, head_dim=64).save_pretrained(tmp_path / "source")
+@pytest.fixture(scope="module")
+def smoothed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smoothed")
+    tiny("llama", vocab_size=512, head_dim=64).save_pretrained(folder / "source")
     flags = ["--self-calibrate", "--calibration-tokens", 256, "--precision", "a4w4"]
-    converted(tmp_path / "source", tmp_path / "out", *flags)
+    converted(folder / "source", folder / "out", *flags)
+    return folder / "out"
+
+
+def test_a_smoothed_model_takes_no_adapter(smoothed):
     with pytest.raises(ValueError, match=r"--enable-lora: this model was smoothed.*--no-smooth"):
-        in_process(answer, tmp_path / "out", enable_lora=True)
+        in_process(answer, smoothed, enable_lora=True)
+
+
+def test_a_smoothed_model_stops_vllm_without_the_plugin(smoothed, tmp_path):
+    """vLLM has no MXFP4 kernel for a CPU, so its loader gets the float model with what smoothing added."""
+    source = shutil.copytree(smoothed.parent / "source", tmp_path / "source")
+    tensors = {key: each for path in smoothed.glob("*.safetensors") for key, each in load_file(path).items()}
+    added = {key: each for key, each in tensors.items() if not key.startswith(("model.", "lm_head."))}
+    save_file(load_file(source / "model.safetensors") | added, source / "model.safetensors")
+    with pytest.raises(ValueError, match="set FP4GEMM_VLLM=1, as vLLM alone would apply adapters wrongly"):
+        in_process(answer, smoothed if ON_GPU else source, setting="0")

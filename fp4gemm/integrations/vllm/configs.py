@@ -41,6 +41,7 @@ from fp4gemm.integrations.vllm.experts import UNFUSE_ADVICE, Fp4gemmExpertsMetho
 from fp4gemm.integrations.vllm.gpt_oss import INPUT_SCALE_KEY, join_gate_and_up, stack_experts
 from fp4gemm.integrations.vllm.linear import Fp4gemmLinearMethod
 from fp4gemm.integrations.vllm.method import Settings, Startup, refusal
+from fp4gemm.nn.calibration.smoothed import SMOOTHED_GUARD
 
 _EXPERTS_ROTATION_KEY = re.compile(r"\.experts\.(.*\.)?input_rotation$")
 
@@ -59,6 +60,10 @@ class Fp4gemmConfig:
     ) -> None:
         super().maybe_update_config(model_name, hf_config, revision)  # type: ignore[misc]
         self.checkpoint, self.hf_config = (model_name, revision), hf_config
+
+    def get_checkpoint_weight_mapper(self) -> Any:
+        guard = WeightsMapper(orig_to_new_substr={SMOOTHED_GUARD: None})
+        return super().get_checkpoint_weight_mapper() | guard  # type: ignore[misc]
 
     @functools.cached_property
     def startup(self) -> Startup:

@@ -11,6 +11,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 SMOOTHED_KEY = "fp4gemm_smoothed"
+# vLLM rejects a tensor that it does not know, and quotes its name. Our plugin passes over this one.
+SMOOTHED_GUARD = "set FP4GEMM_VLLM=1, as vLLM alone would apply adapters wrongly to this smoothed model"
 WHY_NO_ADAPTERS = (
     "this model was smoothed, which scales its layers' inputs, so adapters do not carry over to or from it. "
     "Convert the float model with --no-smooth (in Python, smooth=False), or merge the adapter into it first"

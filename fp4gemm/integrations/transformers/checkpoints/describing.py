@@ -12,6 +12,7 @@ from dataclasses import asdict
 from glob import escape
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -31,6 +32,7 @@ from fp4gemm.integrations.transformers.checkpoints.schemes import (
     Json,
     Setting,
 )
+from fp4gemm.nn.calibration.smoothed import SMOOTHED_GUARD, SMOOTHED_KEY
 
 Settings = Mapping[str, Setting]
 # transformers rejects a field that it does not know in two places, where vLLM passes over it, and quotes it.
@@ -98,9 +100,9 @@ def dense_names(
 
 
 def config_entries(
-    format: str, model: Any, layers: Settings, stored: Settings, dense: Dense
+    format: str, model: Any, layers: Settings, stored: Settings, dense: Dense, smoothed: bool
 ) -> dict[str, Any]:
-    """`quantization_config`, and beside it any unusual rounding of activations."""
+    """`quantization_config`, and beside it any smoothing, or unusual rounding of activations."""
     scheme = _write_scheme(format, {name: each.precision for name, each in stored.items()}, dense)
     rotated = [name for name, each in stored.items() if each.rotation]
     if rotated and format == "quark":
@@ -112,11 +114,16 @@ def config_entries(
     roundings = {each.rounding for each in layers.values() if each.precision == "a4w4"}
     if len(roundings) > 1:
         raise ValueError("the a4w4 layers round activations in different ways; a checkpoint holds one way")
-    unusual = {ROUNDING_KEY: asdict(*roundings)} if roundings - {DEFAULT_ROUNDING} else {}
+    unusual: dict[str, Any] = {ROUNDING_KEY: asdict(*roundings)} if roundings - {DEFAULT_ROUNDING} else {}
+    unusual |= {SMOOTHED_KEY: True} if smoothed else {}
     plain_projections = all(name in stored and _PLAIN_PROJECTION.search(name) for name in layers)
     if rotated or unusual or not plain_projections:
         scheme = guarded(scheme)
     return {"quantization_config": scheme, **unusual}
+
+
+def guard_tensors(smoothed: bool) -> dict[str, Tensor]:
+    return {SMOOTHED_GUARD: torch.ones(1, device="cpu")} if smoothed else {}
 
 
 def guarded(scheme: Json) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from fp4gemm.integrations.transformers.checkpoints.describing import (
     choose_format,
     config_entries,
     dense_names,
+    guard_tensors,
 )
 from fp4gemm.integrations.transformers.checkpoints.names import to_disk
 from fp4gemm.integrations.transformers.checkpoints.rotations import rotation_tensors
@@ -26,6 +27,7 @@ from fp4gemm.integrations.transformers.checkpoints.stored_layers import (
     UNGATED,
     Unused,
 )
+from fp4gemm.nn.calibration.smoothed import SMOOTHED_KEY
 from fp4gemm.nn.fused_experts import interleave
 from fp4gemm.nn.modules import MXFP4Experts, MXFP4Linear
 
@@ -61,8 +63,9 @@ def checkpoint_of(
 
     stored = {name: setting for name, (setting, *_) in matrices.items()}
     tied = rename({key: tensors[key] for key in tensors if key not in kept})
-    entries = config_entries(format, model, settings, stored, dense_names(model, layers, on_disk, tied))
-    return on_disk | rotation_tensors(format, (name for name in stored if stored[name].rotation)), entries
+    dense, smoothed = dense_names(model, layers, on_disk, tied), getattr(model.config, SMOOTHED_KEY, False)
+    on_disk |= rotation_tensors(format, (name for name in stored if stored[name].rotation))
+    return on_disk | guard_tensors(smoothed), config_entries(format, model, settings, stored, dense, smoothed)
 
 
 def _checked_layers(model: Any) -> Layers:

@@ -11,7 +11,11 @@ from transformers.core_model_loading import revert_weight_conversion
 from fp4gemm.files import write_atomically
 from fp4gemm.format.rounding import NAN_SCALE
 from fp4gemm.format.tensor import MXFP4Tensor, quantize
-from fp4gemm.integrations.transformers.checkpoints.describing import config_entries, dense_names
+from fp4gemm.integrations.transformers.checkpoints.describing import (
+    config_entries,
+    dense_names,
+    guard_tensors,
+)
 from fp4gemm.integrations.transformers.checkpoints.folders import CONFIG, INDEX, read_json
 from fp4gemm.integrations.transformers.converting.blockwise import Blockwise
 from fp4gemm.integrations.transformers.converting.destination import Destination, Record
@@ -23,7 +27,6 @@ from fp4gemm.nn.calibration.batches import Batch, read_batches
 from fp4gemm.nn.calibration.blocks import Calibrator, Rounded
 from fp4gemm.nn.calibration.options import SelfCalibration
 from fp4gemm.nn.calibration.sampling import sample_text
-from fp4gemm.nn.calibration.smoothed import SMOOTHED_KEY
 from fp4gemm.nn.float_layers import weights_of
 
 Say = Callable[[str], object]
@@ -122,7 +125,9 @@ def _write_block(
     record.smoothed, calibrator.smoothed = calibrator.smoothed, {}
     tensors = stored_layers(plan.placement, plan.format, plan.setting, layers)
     tensors |= _kept(plan, shard, changed={*record.smoothed, *record.smoothed.values()})
-    destination.write(shard.file, tensors, record)
+    earlier = (destination.records[each.file] for each in plan.shards[: plan.shards.index(shard)])
+    is_first_smoothed = bool(record.smoothed) and not any(each.smoothed for each in earlier)
+    destination.write(shard.file, tensors | guard_tensors(is_first_smoothed), record)
 
 
 def _kept(plan: Plan, shard: Shard, changed: Collection[str] = ()) -> dict[str, Tensor]:
@@ -162,6 +167,6 @@ def write_index_and_config(plan: Plan, destination: Destination, smoothed: bool)
         if isinstance(entries, dict):
             entries.pop("quantization_config", None)
     config |= config_entries(
-        plan.format, plan.model, plan.layers, dict.fromkeys(matrices, plan.setting), dense
+        plan.format, plan.model, plan.layers, dict.fromkeys(matrices, plan.setting), dense, smoothed
     )
-    destination.write_json(CONFIG, config | ({SMOOTHED_KEY: True} if smoothed else {}))
+    destination.write_json(CONFIG, config)
