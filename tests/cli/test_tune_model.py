@@ -7,6 +7,7 @@ import pytest
 
 from tests.cli.invoke import invoke
 from tests.support import DATA
+from tests.vllm.flagship_configs import DEEPSEEK_V4, KIMI_K3
 
 QUARK_MXFP4 = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
 DYNAMIC = {"is_dynamic": True, "round_method": "half_even", "scale_calculation_mode": "even"}
@@ -64,6 +65,24 @@ def test_deepseek_takes_the_checkpoints_precision_and_leaves_out_what_it_does(co
         "shared down_proj: Mx7168x256 a4w4",
         "experts: Mx256x7168x256x8 a4w4",
     ]
+
+
+def test_deepseek_v4_has_only_experts_if_they_are_fp4(config):
+    Path("config.json").write_text(json.dumps(DEEPSEEK_V4))
+    assert layers("config.json --tp 2") == ["experts: Mx64x512x8x6 a8w4, activation SwiGLU limit=10.0"]
+    Path("config.json").write_text(json.dumps(DEEPSEEK_V4 | {"expert_dtype": "fp8"}))
+    assert "expert_dtype 'fp4'" in invoke("tune --count gfx950 --model config.json", 1)
+    Path("config.json").write_text(json.dumps(DEEPSEEK_V4 | {"quantization_config": None}))
+    assert "known only for 'fp8'" in invoke("tune --count gfx950 --model config.json", 1)
+
+
+def test_kimi_k3s_experts_take_the_latent_size_and_a_narrow_share_is_padded(config):
+    text = KIMI_K3["text_config"] | {"vocab_size": 163840}
+    Path("config.json").write_text(json.dumps(KIMI_K3 | {"text_config": text}))
+    options = "a16w4, activation SiTU gate_limit=4.0 up_limit=25.0"
+    assert layers(".") == [f"experts: Mx128x256x8x6 {options}"]
+    assert layers(". --tp 2") == [f"experts: Mx256x256x8x6 {options}"]
+    assert layers(". --tp 2 --ep") == [f"experts: Mx128x256x4x6 {options}, expert_map int32"]
 
 
 @pytest.mark.parametrize(

@@ -5,84 +5,19 @@ Attention is left out, FP8 layers are loaded and not run, and the routed experts
 
 import importlib
 import json
+from dataclasses import replace
 from unittest import mock
 
 import torch
 from safetensors.torch import save_file
 
 import fp4gemm
+from fp4gemm.integrations.vllm.shapes import served_calls
+from fp4gemm.tools.harness.shapes import read_shapes
 from tests.contract.cases import exact_moe, random_layer
 from tests.vllm.engines import ON_GPU, in_process
+from tests.vllm.flagship_configs import DEEPSEEK_V4, EXPERTS, HIDDEN, INTER, KIMI_K3, LATENT
 from tests.vllm.layers import in_both_layouts, one_rank
-
-EXPERTS, HIDDEN, LATENT, INTER = 8, 512, 256, 128
-_SIZES = {
-    "vocab_size": 512,
-    "hidden_size": HIDDEN,
-    "moe_intermediate_size": INTER,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 4,
-    "torch_dtype": "bfloat16",
-}
-DEEPSEEK_V4 = {
-    **_SIZES,
-    "architectures": ["DeepseekV4ForCausalLM"],
-    "model_type": "deepseek_v4",
-    "expert_dtype": "fp4",
-    "n_routed_experts": EXPERTS,
-    "n_shared_experts": 1,
-    "num_experts_per_tok": 6,
-    "num_hash_layers": 0,
-    "compress_ratios": [0],
-    "hidden_act": "silu",
-    "swiglu_limit": 10.0,
-    "scoring_func": "sqrtsoftplus",
-    "topk_method": "noaux_tc",
-    "routed_scaling_factor": 1.5,
-    "quantization_config": {
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "fmt": "e4m3",
-        "scale_fmt": "ue8m0",
-        "weight_block_size": [128, 128],
-    },
-}
-_MXFP4 = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32, "symmetric": True}
-KIMI_K3 = {
-    "architectures": ["KimiK3ForConditionalGeneration"],
-    "model_type": "kimi_k3",
-    "text_config": {
-        **_SIZES,
-        "model_type": "kimi_linear",
-        "num_experts": EXPERTS,
-        "num_shared_experts": 2,
-        "num_experts_per_token": 6,
-        "routed_expert_hidden_size": LATENT,
-        "latent_moe_use_norm": True,
-        "hidden_act": "situ",
-        "activation_situ_beta": 4.0,
-        "activation_situ_linear_beta": 25.0,
-        "moe_router_activation_func": "sigmoid",
-        "kv_lora_rank": 512,
-        "qk_nope_head_dim": 128,
-        "qk_rope_head_dim": 64,
-        "v_head_dim": 128,
-        "mla_use_nope": True,
-        "quantization_config": {
-            "quant_method": "compressed-tensors",
-            "format": "mxfp4-pack-quantized",
-            "quantization_status": "compressed",
-            "config_groups": {
-                "group_0": {
-                    "targets": ["Linear"],
-                    "weights": {**_MXFP4, "dynamic": False, "scale_dtype": "torch.uint8"},
-                    "input_activations": None,
-                }
-            },
-            "ignore": ["re:.*self_attn.*", "re:.*shared_experts.*", "re:.*lm_head.*", "re:.*vision_tower.*"],
-        },
-    },
-}
 
 
 def write(folder, config, layer, names_and_dtypes, others=None):
@@ -156,6 +91,15 @@ def run_experts(folder, *inputs, **options):
         return in_both_layouts(experts, *inputs), methods
 
 
+def run_as_foretold(folder, layer, **options):
+    """The experts make the call that `fp4gemm tune --model` finds in the config."""
+    env = {"FP4GEMM_MISSES": str(misses := folder / "misses.csv")}
+    outcome = in_process(run_experts, folder, layer.x, *layer[3:], env=env, **options)
+    (foretold,) = served_calls(str(folder), 1, False, None).calls
+    assert foretold in {replace(miss, m=1, layout="plain") for miss in read_shapes(misses)}
+    return outcome
+
+
 def assert_match(results, layer, **options):
     """Within the rounding of bf16 results, which the batched layout also adds up in bf16."""
     exact = exact_moe(layer, **options)
@@ -169,7 +113,7 @@ def assert_match(results, layer, **options):
 
 def test_deepseek_v4s_experts_are_ours_and_its_fp8_layers_are_vllms(tmp_path):
     layer = loud_layer(HIDDEN)
-    (results, methods), log = in_process(run_experts, write_deepseek(tmp_path, layer), layer.x, *layer[3:])
+    (results, methods), log = run_as_foretold(write_deepseek(tmp_path, layer), layer)
     assert_match(results, layer, precision="a8w4", activation=fp4gemm.SwiGLU(limit=10))
     assert methods["shared_experts.down_proj"] == "Fp8LinearMethod"
     assert "fp4gemm runs 1 MXFP4 layers, in a8w4: 1 x model.layers.*.ffn.experts" in log
@@ -177,9 +121,7 @@ def test_deepseek_v4s_experts_are_ours_and_its_fp8_layers_are_vllms(tmp_path):
 
 def test_kimi_k3s_experts_are_ours_and_its_float_layers_are_vllms(tmp_path):
     layer = loud_layer(LATENT)
-    (results, methods), log = in_process(
-        run_experts, write_kimi(tmp_path, layer), layer.x, *layer[3:], language_model_only=True
-    )
+    (results, methods), log = run_as_foretold(write_kimi(tmp_path, layer), layer, language_model_only=True)
     assert_match(results, layer, precision="a16w4", activation=fp4gemm.SiTU(gate_limit=4, up_limit=25))
     assert not methods["block_sparse_moe.routed_expert_up_proj"].startswith("Fp4gemm")
     assert "fp4gemm runs 1 MXFP4 layers, in a16w4" in log

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp4gemm.activation import PLAIN_SWIGLU, SwiGLU
+from fp4gemm.activation import PLAIN_SWIGLU, Activation, SiTU, SwiGLU
 from fp4gemm.format.layouts import ceil_div, round_up
 from fp4gemm.format.rounding import BLOCK
 from fp4gemm.problem import LinearProblem, MoeProblem, Problem
@@ -94,7 +94,7 @@ def _mlp(config: Any, cut: Sharding, module: str, size: int, bias: bool = False)
     yield cut.row_parallel(f"{kind}down_proj", f"{module}.down_proj", config.hidden_size, size, bias)
 
 
-def _experts(config: Any, size: int, experts: int, activation: SwiGLU = PLAIN_SWIGLU) -> MoeProblem:
+def _experts(config: Any, size: int, experts: int, activation: Activation = PLAIN_SWIGLU) -> MoeProblem:
     return MoeProblem(1, size, config.hidden_size, experts, config.num_experts_per_tok, activation=activation)
 
 
@@ -148,6 +148,25 @@ def _deepseek(config: Any, cut: Sharding, index: int) -> Iterator[Layer]:
     yield cut.experts("mlp.experts.0.down_proj", _experts(config, size, config.n_routed_experts))
 
 
+def _deepseek_v4(config: Any, cut: Sharding, index: int) -> Iterator[Layer]:
+    activation = SwiGLU(limit=config.swiglu_limit)
+    layer = _experts(config, config.moe_intermediate_size, config.n_routed_experts, activation)
+    yield cut.experts("ffn.experts.0.w2", layer)
+
+
+def _kimi_k3(config: Any, cut: Sharding, index: int) -> Iterator[Layer]:
+    """Its experts work on a projection of the hidden state, and vLLM pads a rank's share that is narrow."""
+    size = config.moe_intermediate_size
+    if cut.ranks > 1 and not cut.expert_parallel:
+        size = max(size, cut.ranks * getattr(config, "min_moe_intermediate_per_partition", 256))
+    layer = _experts(config, size, config.num_local_experts)
+    if config.hidden_act == "situ":
+        up_limit = getattr(config, "activation_situ_linear_beta", None) or None
+        layer = replace(layer, activation=SiTU(gate_limit=config.activation_situ_beta, up_limit=up_limit))
+    hidden = getattr(config, "routed_expert_hidden_size", None) or config.hidden_size
+    yield cut.experts("block_sparse_moe.experts.0.w2", replace(layer, k=hidden))
+
+
 # By the `model_type` of the text model.
 ARCHITECTURES = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _llama),
@@ -156,7 +175,12 @@ ARCHITECTURES = {
     "mixtral": _mixtral,
     "gpt_oss": _gpt_oss,
     "qwen3_moe": _qwen3_moe,
+    "deepseek_v4": _deepseek_v4,
+    "kimi_k3": _kimi_k3,
 }
+# Of these only the routed experts are known. In the published format, named here, the plugin runs no more.
+EXPERTS_ONLY = {"deepseek_v4": "fp8", "kimi_k3": "compressed-tensors"}
+MISSES_ADVICE = "Serve it once with FP4GEMM_MISSES=misses.csv, and tune that file"
 
 
 def layers_of(config: Any, cut: Sharding) -> Iterator[Layer]:
@@ -164,14 +188,13 @@ def layers_of(config: Any, cut: Sharding) -> Iterator[Layer]:
     if config.model_type not in ARCHITECTURES:
         raise ValueError(
             f"its architecture, {config.model_type}, is not one whose layers in vLLM are known "
-            f"({', '.join(sorted(ARCHITECTURES))}). "
-            "Serve it once with FP4GEMM_MISSES=misses.csv, and tune that file"
+            f"({', '.join(sorted(ARCHITECTURES))}). {MISSES_ADVICE}"
         )
     if config.num_hidden_layers > _MOST_LAYERS:
         raise ValueError(f"it has {config.num_hidden_layers} layers; at most {_MOST_LAYERS} are read")
     for index in range(config.num_hidden_layers):
         for layer in ARCHITECTURES[config.model_type](config, cut, index):
             yield layer._replace(stored=f"model.layers.{index}.{layer.stored}")
-    if config.model_type != "gpt_oss":  # whose head vLLM never quantises
+    if config.model_type not in ("gpt_oss", *EXPERTS_ONLY):  # whose heads vLLM never quantises
         rows = ceil_div(round_up(config.vocab_size, _VOCABULARY_PADDING), cut.ranks)
         yield cut.whole("lm_head", "lm_head", rows, config.hidden_size)

@@ -1,6 +1,6 @@
 """From a model's config to the calls that the plugin would make on each rank. No weight is read."""
 
-import shutil
+import json
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,7 +14,7 @@ from fp4gemm.integrations.transformers.checkpoints.configs import read_config
 from fp4gemm.integrations.transformers.checkpoints.folders import CONFIG, locate, read_json
 from fp4gemm.integrations.transformers.checkpoints.rotations import Names, targeted
 from fp4gemm.integrations.transformers.checkpoints.schemes import ROUNDING_KEY, Json, Setting, read_scheme
-from fp4gemm.integrations.vllm.architectures import Sharding, layers_of
+from fp4gemm.integrations.vllm.architectures import EXPERTS_ONLY, MISSES_ADVICE, Sharding, layers_of
 from fp4gemm.problem import Problem
 
 # What `fp4gemm convert` gives by default.
@@ -34,9 +34,15 @@ def served_calls(source: str, ranks: int, expert_parallel: bool, precision: str 
     config, quantization = _read(source)
     text = config.get_text_config()
     dtype = torch.float16 if torch.float16 in (config.dtype, text.dtype) else torch.bfloat16
-    is_mxfp4 = quantization.get("quant_method") in ("mxfp4", "quark", "compressed-tensors")
+    method, published = quantization.get("quant_method"), EXPERTS_ONLY.get(text.model_type)
+    is_mxfp4 = bool(published) or method in ("mxfp4", "quark", "compressed-tensors")
     calls: dict[Problem, list[str]] = {}
     try:
+        if published and method != published:
+            raise ValueError(
+                f"its quant_method is {method!r}, and the layers of {text.model_type} in vLLM are known "
+                f"only for {published!r}. {MISSES_ADVICE}"
+            )
         if is_mxfp4:
             setting_of = _stated(quantization, precision, getattr(config, ROUNDING_KEY, None))
         else:
@@ -57,14 +63,22 @@ def served_calls(source: str, ranks: int, expert_parallel: bool, precision: str 
 
 def _read(source: str) -> tuple[Any, dict[str, Any]]:
     if not (path := Path(source).expanduser()).is_file():
-        return read_config(locate(source, None, weights=False))
-    read_json(path)
+        path = locate(source, None, weights=False) / CONFIG
+    entries = read_json(path)
+    # transformers lacks this type, but has that of its text model.
+    if is_kimi_k3 := entries.get("model_type") == "kimi_k3" and isinstance(entries.get("text_config"), dict):
+        entries |= entries.pop("text_config") | {"model_type": "kimi_linear"}
+    if entries.get("model_type") == "deepseek_v4":
+        entries.setdefault("expert_dtype", "fp4")  # as vLLM does
     with tempfile.TemporaryDirectory() as folder:
-        copy = shutil.copy(path, Path(folder, CONFIG))
+        (copy := Path(folder, CONFIG)).write_text(json.dumps(entries))
         try:
-            return read_config(Path(folder))
+            config, quantization = read_config(Path(folder))
         except ValueError as error:
-            raise ValueError(str(error).replace(str(copy), source)) from None
+            raise ValueError(str(error).replace(str(copy), str(path))) from None
+    if is_kimi_k3:
+        config.model_type = "kimi_k3"
+    return config, quantization
 
 
 def _spellings(stored: str) -> list[str]:
