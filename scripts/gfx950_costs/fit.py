@@ -11,18 +11,21 @@ import argparse
 import csv
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
 
 from fp4gemm.backends.gfx950.cost_model import COSTS, Costs, modelled_us
+from fp4gemm.backends.gfx950.shortlist import ranked_configs
 from fp4gemm.backends.registry import named_target
 from fp4gemm.backends.route import Config
 from fp4gemm.problem import LinearProblem
 
 ESTIMATES = Path(__file__).with_name("estimates.csv")
-_OPTIONS = ("block_m", "block_n", "block_k", "num_warps", "lds_stages", "splits", "tile")
+_TARGET = named_target("gfx950")
+_TILE = ("block_m", "block_n", "block_k", "num_warps", "lds_stages")
+_OPTIONS = (*_TILE, "splits", "tile")
 _COLUMNS = ("m", "n", "k", "precision", "rotation", "route", *_OPTIONS, "us")
 _CONTENDER = 1.7  # times a problem's best. Slower configs mostly spill, which the model does not follow
 _SHARED_ERROR = 0.7  # of an error that all a problem's configs share is forgiven, as it changes no order
@@ -37,29 +40,40 @@ class Sample(NamedTuple):
 
 
 def store(results: list[Path]) -> None:
+    """Keeps the tiles that the rule chooses among. The search's other variations would only blur the fit."""
     records = [record for path in results for record in json.loads(path.read_bytes())["results"]]
+    rows = {}
+    for record in (record for record in records if record["op"] == "linear"):
+        problem = _problem_of(record | record["options"])
+        listed = {_tile_of(each.route, each.config) for each in ranked_configs(problem, _TARGET)}
+        for each in record["candidates"]:
+            if each["us"] and _tile_of(each["route"], each["config"]) in listed:
+                row = record | record["options"] | each["config"] | each
+                rows[tuple(row.get(name) for name in _COLUMNS[:-1])] = round(each["us"], 2)
     with ESTIMATES.open("w", newline="") as file:
-        writer = csv.DictWriter(file, _COLUMNS, extrasaction="ignore", lineterminator="\n")
-        writer.writeheader()
-        for record in (record for record in records if record["op"] == "linear"):
-            for each in (each for each in record["candidates"] if each["us"]):
-                writer.writerow(record | record["options"] | each["config"] | each)
+        csv.writer(file, lineterminator="\n").writerows([_COLUMNS, *((*row, us) for row, us in rows.items())])
+
+
+def _problem_of(row: dict[str, Any]) -> LinearProblem:
+    m, n, k, rotation = (int(row.get(name) or 0) for name in ("m", "n", "k", "rotation"))
+    return LinearProblem(m, n, k, row["precision"], layout="aiter", rotation=rotation or None)
+
+
+def _tile_of(route: str, config: Config) -> tuple[Any, ...]:
+    return route, *(config.get(name) for name in (*_TILE, "waves_per_eu"))
 
 
 def read_samples() -> list[Sample]:
     samples = []
     for row in csv.DictReader(ESTIMATES.read_text().splitlines()):
-        m, n, k, rotation = (int(row[name] or 0) for name in ("m", "n", "k", "rotation"))
-        problem = LinearProblem(m, n, k, row["precision"], layout="aiter", rotation=rotation or None)
         config = {name: row[name] if name == "tile" else int(row[name]) for name in _OPTIONS if row[name]}
-        samples.append(Sample(problem, row["route"], config, float(row["us"])))
+        samples.append(Sample(_problem_of(row), row["route"], config, float(row["us"])))
     best = {sample.problem: sample.us for sample in sorted(samples, key=lambda sample: -sample.us)}
     return [sample for sample in samples if sample.us < _CONTENDER * best[sample.problem]]
 
 
 def log_errors(samples: list[Sample], costs: Costs) -> np.ndarray:
-    target = named_target("gfx950")
-    return np.log([modelled_us(s.route, s.config, s.problem, target, costs) / s.us for s in samples])
+    return np.log([modelled_us(s.route, s.config, s.problem, _TARGET, costs) / s.us for s in samples])
 
 
 def fit(samples: list[Sample]) -> Costs:

@@ -14,7 +14,8 @@ from fp4gemm.problem import LinearProblem, precision_of
 from fp4gemm.target import Target
 
 _WEIGHT_BYTES = 17 / 32  # for each value, with its share of a scale
-_SIMDS = 4
+_SIMDS, _SIMD_REGISTERS, _SIMD_WAVES = 4, 512, 8
+_PEAK_PRODUCTS = 5e9  # of FP4 values in a microsecond, by the data sheet
 
 
 class Costs(NamedTuple):
@@ -22,10 +23,10 @@ class Costs(NamedTuple):
 
     launch: float
     second_launch: float
-    prologue: float  # of a workgroup
     latency: float  # of a step that waits for its loads: each in Triton's loop, and the ring's first
     awaited_byte: float  # and on top of that, for each byte of those loads
     ring_latency: float  # of a load in the ring, which its stages share
+    detour: float  # of weights through LDS, in a lone step of Triton's loop with under 32 columns a wave
     # For one wave:
     setup: float
     rounded_in_loop: float  # a value of x
@@ -46,35 +47,39 @@ class Costs(NamedTuple):
     partial_byte: float
     # Plain numbers:
     first_step: float  # how many steps' work it costs to fetch the loop's code
+    unhidden: float  # the share of a wave's other work that holds up its SIMD's MFMAs
+    throttle: float  # lost to the power limit, in a microsecond with every matrix core busy
     asm: float  # aiter's loop over the ring
     overlap: float  # the power of the norm that joins the bounds; at infinity only the largest counts
 
 
 COSTS = Costs(
-    launch=3.3,
-    second_launch=2.97,
-    prologue=0.246,
-    latency=0.389,
-    awaited_byte=9.08e-06,
-    ring_latency=0.664,
-    setup=0.0943,
-    rounded_in_loop=2.84e-06,
-    rounded_in_ring=4.86e-05,
-    rotated=8.88e-05,
-    upcast=1.13e-05,
-    product=1.46e-07,
-    lds_byte_in_loop=1.27e-06,
-    lds_byte_in_ring=3.38e-06,
-    loaded_byte=1.3e-05,
-    stored_byte=8.68e-07,
-    weight_byte=1.15e-07,
-    x_byte=1.12e-07,
-    output_byte=3.28e-07,
-    quantizer_byte=2.52e-07,
-    partial_byte=1.18e-07,
-    first_step=4.11,
-    asm=0.956,
-    overlap=1.83,
+    launch=2.28,
+    second_launch=3.32,
+    latency=0.679,
+    awaited_byte=6.15e-06,
+    ring_latency=0.923,
+    detour=1.22,
+    setup=0.0513,
+    rounded_in_loop=3.07e-05,
+    rounded_in_ring=5.54e-05,
+    rotated=0.00011,
+    upcast=1.72e-05,
+    product=1.01e-07,
+    lds_byte_in_loop=2.54e-06,
+    lds_byte_in_ring=8.27e-06,
+    loaded_byte=1.47e-05,
+    stored_byte=1.4e-06,
+    weight_byte=1.45e-07,
+    x_byte=1.84e-07,
+    output_byte=3.55e-07,
+    quantizer_byte=2.34e-07,
+    partial_byte=2.05e-07,
+    first_step=5.62,
+    unhidden=0.0515,
+    throttle=0.829,
+    asm=0.933,
+    overlap=2.51,
 )
 
 
@@ -98,40 +103,52 @@ def modelled_us(
     rows, columns = max(height // down, 16), max(width * down // warps, 16)
     rounding = (bits < 16) * (c.rounded_in_ring if stages else c.rounded_in_loop)
     rounding += c.rotated if problem.rotation else 0
-    wave = depth * (
-        (not prepass) * rounding * (rows if stages else height / warps)
-        + (bits == 16) * c.upcast * columns
-        + c.product * rows * columns * row_weight(problem) * bits / 4
-        + (c.lds_byte_in_ring if stages else c.lds_byte_in_loop) * (rows * x_bits + columns * 4) / 8
+    mfmas = depth * c.product * rows * columns * row_weight(problem) * bits / 4
+    operand_bytes = depth * (rows * x_bits + columns * 4) / 8
+    wave = (
+        mfmas
+        + depth * (not prepass) * rounding * (rows if stages else height / warps)
+        + depth * (bits == 16) * c.upcast * columns
+        + operand_bytes * (c.lds_byte_in_ring if stages else c.lds_byte_in_loop)
     )
 
     # The busiest compute unit's workgroups, and how many of them fit it at once.
     groups = ceil_div(ceil_div(m, height) * ceil_div(n, width) * splits, target.compute_units)
-    lds = depth * (height * x_bits / 8 + width * _WEIGHT_BYTES) * max(1, min(stages, steps))
-    resident = max(1, min(GFX950_LDS_BYTES // lds, (8 if rows * columns > 2048 else 12) // warps))
+    tile_bytes = depth * (height * x_bits / 8 + width * _WEIGHT_BYTES)
+    # Beside the sums, a wave holds its operands in the ring, and its share of three steps in Triton's loop.
+    held = operand_bytes if stages else min(steps + 1, 3) * tile_bytes / warps
+    resident = _resident(warps, 22 + (4 * rows * columns + held) / 256, tile_bytes * min(stages, steps))
+
     out_bytes, real_rows = 4 if route == "split_k" else 2, min(height, m)
     step_bytes = depth * (real_rows * x_bits / 8 + width * _WEIGHT_BYTES)
     issue, stores = wave * ceil_div(warps, _SIMDS), real_rows * width * out_bytes * c.stored_byte
     wait = c.latency + step_bytes * c.awaited_byte
-    if stages:
+    if stages > 1:
         loop = wait + steps * _soft_max(c.overlap, issue, c.ring_latency / stages)
     else:
-        loop = steps * (wait + issue)
+        loop = steps * (wait + issue) + c.detour * (steps == 1 and not stages and width < 32 * warps)
     body = _soft_max(
         c.overlap,
-        -(-groups // resident) * (c.prologue + loop + stores),
-        groups * (c.setup + steps * wave) * warps / _SIMDS,
+        ceil_div(groups, resident) * (loop + stores),
+        groups * (c.setup + steps * (mfmas + c.unhidden * (wave - mfmas))) * warps / _SIMDS,
         groups * (steps * step_bytes * c.loaded_byte + stores),
         n * k * _WEIGHT_BYTES * c.weight_byte
         + m * k * x_bits / 8 * c.x_byte
         + m * n * splits * out_bytes * c.output_byte,
     )
     total = c.launch + c.first_step * wave + body * (c.asm if route == "hip_asm" else 1)
+    total += c.throttle * (m * n * k * bits / 4 / _PEAK_PRODUCTS) ** 2 / total
     if prepass:
         total += c.second_launch + m * k * (2 + bits / 8) * c.quantizer_byte
     if route == "split_k":
         total += c.second_launch + m * n * (4 * splits + 2) * c.partial_byte
     return total
+
+
+def _resident(warps: int, registers: float, lds_bytes: float) -> int:
+    """Every tile is compiled so that two waves fit a SIMD."""
+    waves = _SIMDS * min(max(_SIMD_REGISTERS // registers, 2), _SIMD_WAVES)
+    return max(1, int(min(waves // warps, GFX950_LDS_BYTES // max(lds_bytes, 1))))
 
 
 def _soft_max(power: float, *times: float) -> float:

@@ -7,34 +7,42 @@ from typing import NamedTuple
 
 from fp4gemm.backends.gfx950.aiter.asm_gemm import HIP_ASM
 from fp4gemm.backends.gfx950.cost_model import modelled_us
-from fp4gemm.backends.gfx950.tiles import deepest_ring, is_triton_3_6, leanest_block_k, row_weight, tile_fault
+from fp4gemm.backends.gfx950.tiles import (
+    deepest_ring,
+    is_triton_3_6,
+    leanest_block_k,
+    row_weight,
+    rows_bucket,
+    tile_fault,
+)
 from fp4gemm.backends.route import Config
 from fp4gemm.format.layouts import ceil_div, round_up
 from fp4gemm.problem import LinearProblem, precision_of
 from fp4gemm.target import Target
 
-# (block_m, block_n, block_k, num_warps), for Triton's loop and then for the ring. None spills on Triton 3.6.
-_Tiles = tuple[tuple[int, int, int, int], ...]
+# (block_m, block_n, block_k, num_warps, lds_stages). None spills on Triton 3.6. A ring of 3 stages takes 2
+# where 3 do not fit. One listed with fewer leaves room for a second workgroup, to multiply while it loads.
+_Tiles = tuple[tuple[int, int, int, int, int], ...]
 # fmt: off
-_ROUNDING_TILES: tuple[_Tiles, _Tiles] = (
-    ((4, 32, 1024, 2), (4, 64, 512, 4), (4, 64, 1024, 4), (4, 128, 512, 4), (8, 64, 1024, 4),
-     (8, 128, 512, 4), (16, 128, 512, 4), (32, 128, 256, 4), (32, 256, 512, 8)),
-    ((16, 128, 256, 4), (32, 128, 256, 4)),
+_ROUNDING_TILES: _Tiles = (
+    (4, 32, 1024, 2, 0), (4, 64, 512, 4, 0), (4, 64, 1024, 4, 0), (4, 128, 512, 4, 0), (8, 64, 512, 4, 0),
+    (8, 64, 1024, 4, 0), (8, 128, 512, 4, 0), (16, 128, 256, 4, 0), (16, 128, 512, 4, 0),
+    (16, 256, 512, 8, 0), (32, 128, 256, 4, 0), (32, 256, 256, 8, 0), (32, 256, 512, 8, 0),
+    (64, 256, 256, 8, 0), (16, 128, 256, 4, 3), (32, 128, 256, 4, 3),
 )
-_PACKED_TILES: tuple[_Tiles, _Tiles] = (
-    (),
-    ((16, 32, 1024, 2), (16, 64, 512, 2), (32, 32, 1024, 2), (32, 64, 1024, 4), (32, 128, 512, 4),
-     (64, 64, 512, 4), (64, 128, 512, 8), (64, 128, 256, 4), (64, 256, 256, 4), (128, 128, 256, 8),
-     (128, 256, 256, 8), (256, 256, 256, 8)),
+_PACKED_TILES: _Tiles = (
+    (16, 32, 1024, 2, 3), (16, 64, 512, 2, 3), (32, 32, 1024, 2, 3), (32, 64, 512, 4, 3),
+    (32, 64, 1024, 4, 3), (32, 128, 512, 4, 3), (64, 64, 512, 4, 3), (64, 128, 512, 8, 3),
+    (64, 128, 256, 4, 3), (64, 256, 256, 4, 3), (128, 128, 256, 8, 3), (128, 256, 256, 8, 3),
+    (256, 256, 256, 8, 3), (64, 128, 256, 4, 2), (128, 256, 128, 4, 2),
 )
-_UPCASTING_TILES: tuple[_Tiles, _Tiles] = (
-    ((32, 64, 256, 4), (64, 128, 128, 4), (64, 256, 128, 4), (128, 256, 128, 8)),
-    ((16, 32, 512, 2), (16, 64, 256, 4), (16, 128, 256, 4), (32, 64, 256, 4), (32, 128, 256, 4),
-     (32, 256, 256, 4), (64, 128, 256, 4), (64, 256, 256, 8)),
+_UPCASTING_TILES: _Tiles = (
+    (32, 256, 128, 4, 0), (64, 256, 128, 4, 0), (128, 256, 128, 8, 0), (16, 32, 512, 2, 3),
+    (16, 64, 256, 4, 3), (16, 128, 256, 4, 3), (32, 64, 128, 4, 3), (32, 64, 256, 4, 3), (32, 128, 128, 4, 3),
+    (32, 128, 256, 4, 3), (64, 128, 128, 4, 3), (64, 128, 256, 4, 3), (64, 256, 256, 8, 3),
+    (64, 256, 128, 4, 2), (64, 256, 128, 8, 2),
 )
 # fmt: on
-# Of `_paired_tile`. In a4w4 its loads would take longer than its MFMAs.
-_PAIRED_STAGES = {"a8w4": 2, "a16w4": 1}
 _MOST_SPLITS = 16
 
 
@@ -45,9 +53,8 @@ class Ranked(NamedTuple):
 
 
 def ranked_configs(problem: LinearProblem, target: Target) -> list[Ranked]:
-    """Best first. M is rounded up to 4, 8, or a multiple of 16 with three significant bits."""
-    power = max(4, 1 << (problem.m - 1).bit_length())
-    return _ranked(replace(problem, m=round_up(problem.m, max(min(power, 16), power // 8))), target)
+    """Best first. M is rounded up by at most a sixteenth: more would often add a round of workgroups."""
+    return _ranked(replace(problem, m=round_up(problem.m, max(4, rows_bucket(problem.m) // 32))), target)
 
 
 @functools.lru_cache(1024)
@@ -65,41 +72,34 @@ def _triton_configs(problem: LinearProblem, target: Target) -> Iterator[tuple[st
         yield "direct", config
         tiles = ceil_div(problem.m, config["block_m"]) * ceil_div(problem.n, config["block_n"])
         steps = ceil_div(problem.k, config["block_k"])
-        # Enough to give each compute unit one workgroup, or two.
+        # Enough to give each compute unit one workgroup, two or three.
         for splits in {
-            max(2, min(each * target.compute_units // tiles, steps, _MOST_SPLITS)) for each in (1, 2)
+            max(2, min(each * target.compute_units // tiles, steps, _MOST_SPLITS)) for each in (1, 2, 3)
         }:
             yield "split_k", {**config, "splits": ceil_div(steps, ceil_div(steps, splits))}
     for config in _fitting(_PACKED_TILES if quantizes else _UPCASTING_TILES, problem, packed=quantizes):
         yield "two_pass", config
-    if config := _paired_tile(problem, target):
-        yield "two_pass" if quantizes or problem.rotation else "direct", config
 
 
-def _paired_tile(problem: LinearProblem, target: Target) -> Config:
-    """A tile of the ring of which two fit a compute unit, so that one multiplies while the other loads."""
-    packed = precision_of(problem).quantizes
-    for width in (256, 128) if problem.precision in _PAIRED_STAGES and problem.m >= 128 else ():
-        config = {"block_m": 128, "block_n": width, "block_k": 128, "num_warps": 4, "num_stages": 2}
-        config |= {"waves_per_eu": 2, "non_temporal": False, "lds_stages": _PAIRED_STAGES[problem.precision]}
-        if not tile_fault((128, width, 128), config, problem, packed=packed):
-            tiles = ceil_div(problem.m, 128) * ceil_div(problem.n, width)
-            return config if tiles >= 2 * target.compute_units else {}
-    return {}
+def _fitting(tiles: _Tiles, problem: LinearProblem, packed: bool) -> Iterator[Config]:
+    listed = tiles if problem.layout == "aiter" else _in_loop(tiles, problem)
+    for m, n, k, warps, stages in dict.fromkeys(listed):
+        config = {"block_m": m, "block_n": n, "block_k": k, "num_warps": warps, "num_stages": 2}
+        config |= {"waves_per_eu": 2, "non_temporal": problem.m <= m, "lds_stages": stages}
+        fault = functools.partial(tile_fault, (m, n, k), problem=problem, packed=packed)
+        if stages == 3:
+            config["lds_stages"] = deepest_ring(config, fault) or stages
+        tallest = min(rows_bucket(problem.m), 256 if stages else 128 // row_weight(problem))
+        if n > 128 and not (stages or precision_of(problem).quantizes or is_triton_3_6()):
+            continue  # later Tritons spill as they upcast so many weights
+        if m <= tallest and not fault(config):
+            yield config
 
 
-def _fitting(tiles: tuple[_Tiles, _Tiles], problem: LinearProblem, packed: bool) -> Iterator[Config]:
-    """Plain weights cannot take the ring. Its tiles go to Triton's loop, which holds less."""
-    for in_ring, listed in enumerate(tiles):
-        for m, n, k, warps in listed:
-            ring = in_ring and problem.layout == "aiter"
-            k = min(256, leanest_block_k(problem.k, m, problem)) if in_ring and not ring else k
-            config = {"block_m": m, "block_n": n, "block_k": k, "num_warps": warps, "num_stages": 2}
-            config |= {"waves_per_eu": 2, "non_temporal": problem.m <= m, "lds_stages": 0}
-            fault = functools.partial(tile_fault, (m, n, k), problem=problem, packed=packed)
-            config["lds_stages"] = deepest_ring(config, fault) if ring else 0
-            tallest = min(max(problem.m, 16), 256 if ring else 128 // row_weight(problem))
-            if n > 128 and not (ring or precision_of(problem).quantizes or is_triton_3_6()):
-                continue  # later Tritons spill as they upcast so many weights
-            if m <= tallest and bool(config["lds_stages"]) == bool(ring) and not fault(config):
-                yield config
+def _in_loop(tiles: _Tiles, problem: LinearProblem) -> _Tiles:
+    """Plain weights cannot take the ring. Its deep tiles go to Triton's loop, which holds less."""
+    return tuple(
+        (m, n, min(256, leanest_block_k(problem.k, m, problem)) if stages else k, warps, 0)
+        for m, n, k, warps, stages in tiles
+        if stages in (0, 3)
+    )
