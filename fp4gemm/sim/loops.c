@@ -154,3 +154,45 @@ int64_t multiply_fp4(float* d, const uint32_t* a, const uint32_t* b, const float
   }
   return 1;
 }
+
+// A run of 8 bf16 values in each of 64 lanes, from the four registers that hold it, as [32][16].
+static inline void decode_bf16(Doubles values[BLOCK][4], const uint32_t* registers, int64_t register_stride) {
+  for (int pair = 0; pair < 4; pair++, registers += register_stride)
+    for (int part = 0; part < 8; part++) {
+      const Words words = ((const Words*)registers)[part];
+      const Floats halves[2] = {(Floats)(words << 16), (Floats)(words & 0xFFFF0000u)};
+      for (int at = 0; at < 4; at++)
+        values[part / 2 * 8 + 2 * pair + at / 2][part % 2 * 2 + at % 2] =
+            widen((const float*)halves + 4 * at);
+    }
+}
+
+// v_mfma_f32_16x16x32_bf16, with the operands of multiply_fp4.
+int64_t multiply_bf16(float* d, const uint32_t* a, const uint32_t* b, const float* c, int64_t register_stride,
+                      const int64_t* ids, int64_t count) {
+  for (int64_t wave = 0; wave < count; wave++) {
+    const int64_t first = ids[wave] * LANES;
+    Doubles left[BLOCK][4], right[BLOCK][4];
+    decode_bf16(left, a + first, register_stride);
+    decode_bf16(right, b + first, register_stride);
+
+    FourFloats results[SIDE][4];  // d may overlap c
+    for (int top = 0; top < SIDE; top += 2) {
+      Doubles total[2][4] = {0};
+      for (int k = 0; k < BLOCK; k++)
+        for (int at = 0; at < 4; at++) {
+          total[0][at] += ((const double*)left[k])[top] * right[k][at];
+          total[1][at] += ((const double*)left[k])[top + 1] * right[k][at];
+        }
+      for (int row = top; row < top + 2; row++)
+        for (int at = 0; at < 4; at++) {
+          Doubles sum = total[row - top][at];
+          if (c) sum += widen(c + row % 4 * register_stride + first + row / 4 * SIDE + 4 * at);
+          results[row][at] = __builtin_convertvector(sum, FourFloats);
+        }
+    }
+    for (int row = 0; row < SIDE; row++)
+      memcpy(d + row % 4 * register_stride + first + row / 4 * SIDE, results[row], sizeof results[row]);
+  }
+  return 1;
+}

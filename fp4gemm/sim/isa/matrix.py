@@ -51,6 +51,8 @@ def multiply(instruction: Instruction, side: str, type_name: str) -> Step:
     a, b = instruction.operands[1:3]
     if a.kind != "vector" or b.kind != "vector":
         raise UnsupportedInstruction("A and B must be registers")
+    if instruction.mnemonic == "v_mfma_f32_16x16x32_bf16" and instruction.operands[3].value == 0:
+        return _compiled("multiply_bf16", instruction, [])
 
     def rows(waves: Waves, operand: Operand) -> np.ndarray:
         runs = decode(waves.lane_bytes(operand)).reshape(waves.count, LANES // size, size, -1)
@@ -59,14 +61,15 @@ def multiply(instruction: Instruction, side: str, type_name: str) -> Step:
     return _accumulation(instruction, size, lambda waves: rows(waves, a) @ rows(waves, b).transpose(0, 2, 1))
 
 
-def _multiply_fp4(instruction: Instruction, scale_readers: list[Reader]) -> Step:
-    """The form that nearly every kernel spends its time in, as one compiled loop."""
+def _compiled(loop: str, instruction: Instruction, scale_readers: list[Reader]) -> Step:
+    """The forms that nearly every kernel spends its time in, each as one loop of loops.c."""
 
     def step(waves: Waves) -> None:
         file = waves.batch.vector
         registers = (file[each.first] if each.kind == "vector" else None for each in instruction.operands[:4])
-        scales = (dense(waves.spread(read(waves)), np.uint32) for read in scale_readers)
-        call_loop("multiply_fp4", *registers, file[0].size, waves.ids, waves.count, *scales, SCALE_VALUES)
+        scales = [dense(waves.spread(read(waves)), np.uint32) for read in scale_readers]
+        scaling = (*scales, SCALE_VALUES) if scales else ()
+        call_loop(loop, *registers, file[0].size, waves.ids, waves.count, *scaling)
 
     return step
 
@@ -83,7 +86,7 @@ def multiply_scaled(instruction: Instruction, scaled: str | None, side: str) -> 
     scale_readers = [reader(scales[at], U32, f"BYTE_{low_bits[at] + 2 * high_bits[at]}") for at in range(2)]
 
     if formats == (_FP4_FORMAT, _FP4_FORMAT) and size == 16 and instruction.operands[3].value == 0:
-        return _multiply_fp4(instruction, scale_readers)
+        return _compiled("multiply_fp4", instruction, scale_readers)
 
     def values(data: np.ndarray, number_format: int) -> np.ndarray:
         """[waves, block, row, 32]. An FP4 lane holds a block, and an FP8 lane 16 values of each half of K."""
