@@ -38,6 +38,7 @@ _STAND_INS = Path(__file__).with_name("stand_ins")
 _FACTS = {
     ".activation_bits": 4,
     ".bits": 4,
+    ".bands": 1,
     ".quantizes": True,
     ".changes_values": True,
     ".rotation": None,

@@ -152,11 +152,11 @@ def _encode(pairs: tl.tuple, scales: tl.tensor, dtype: tl.constexpr, spec: tl.co
         codes = tl.join(even, odd) if spec.bits == 8 else even | odd << 4
     elif spec.bits == 8:
         low, high = _convert(_FP8_FROM_FP32, values[:4], scales), _convert(_FP8_FROM_FP32, values[4:], scales)
-        codes = _bytes_of(tl.join(low, high))
+        codes = bytes_of(tl.join(low, high))
     elif dtype == tl.bfloat16 and not spec.ties_away:
-        codes = _bytes_of(_convert(_FP4_FROM_BF16, pairs, scales))
+        codes = bytes_of(_convert(_FP4_FROM_BF16, pairs, scales))
     else:
-        codes = _bytes_of(_convert(_FP4_FROM_FP32, values, scales))
+        codes = bytes_of(_convert(_FP4_FROM_FP32, values, scales))
     return codes
 
 
@@ -168,7 +168,7 @@ def _convert(code: tl.constexpr, operands: tl.tuple, scales: tl.tensor) -> tl.te
 
 
 @triton.jit
-def _bytes_of(words: tl.tensor) -> tl.tensor:
+def bytes_of(words: tl.tensor) -> tl.tensor:
     return _join_four((words, words >> 8, words >> 16, words >> 24)).to(tl.uint8)
 
 

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from triton.experimental.gluon import language as gl
 
+from fp4gemm.backends.gfx950.kernels.bands import multiply_in_bands
 from fp4gemm.backends.gfx950.kernels.convert import bf16_parts, dequantize_tile, quantize_pairs
 from fp4gemm.backends.gfx950.kernels.dialects import indices, is_gluon
 from fp4gemm.backends.gfx950.kernels.loads import (
@@ -48,7 +49,9 @@ def multiply_tile(
         if loop.ragged_split or loop.lds_stages
         else first + loop.steps
     )
-    if loop.lds_stages:
+    if loop.bands > 1:
+        total = multiply_in_bands(x, x_rows, w, w_rows[1:], stop, loop)
+    elif loop.lds_stages:
         total = multiply_through_ring(x, x_rows, w, w_rows[1:], first, stop, loop)
     else:
         total = _multiply_in_steps(x, x_rows, w, w_rows[1], first, stop, loop)

@@ -12,6 +12,7 @@ from fp4gemm.format.layouts import ceil_div
 from fp4gemm.problem import MoeProblem, Problem, precision_of
 
 FUSED_SORT_TOKENS = 16  # the most whose numbers fit the hex digits of an int64
+_BANDS = 8  # so a wave has 16 rows of each
 
 
 class LoopSpec(NamedTuple):
@@ -37,6 +38,7 @@ class LoopSpec(NamedTuple):
     # A step of the ring takes this many runs of block_k. Each has a row of x, and a share of the weight rows.
     slices: int = 1
     gathered: bool = False  # whether each 32 weight rows of the ring's tile come from another expert
+    bands: int = 1  # in which the ring multiplies the tile's rows
 
 
 def waves_down(block_m: int, block_n: int, warps: int, x_bits: int, upcasts: bool) -> int:
@@ -46,6 +48,12 @@ def waves_down(block_m: int, block_n: int, warps: int, x_bits: int, upcasts: boo
     return min(
         heights, key=lambda down: block_m // down * x_bits + max(block_n * down // warps, 16) * weight_cost
     )
+
+
+def in_bands(block_m: int, x_bits: int, config: Mapping[str, Any]) -> bool:
+    """Whether a tile takes the banded ring, if x needs no work in the loop. Its three stages fill the LDS."""
+    shape = config["block_n"], config["block_k"], config["num_warps"], config["lds_stages"]
+    return shape == (256, 128, 8, 3) and block_m * x_bits == 2048
 
 
 def busy_block_k(problem: Problem, block_k: int, lds_stages: int) -> int:
@@ -75,29 +83,30 @@ class Tiling:
     ) -> LoopSpec:
         all_steps = ceil_div(k, self.block_k * slices)
         quantizer, steps = self.quantizer(problem), ceil_div(all_steps, splits)
+        fused, stages = quantizer.changes_values and not packed, min(self.lds_stages, steps) * self.native
+        x_bits = quantizer.bits if packed else 16
+        banded = (
+            in_bands(self.block_m, x_bits, vars(self) | {"lds_stages": stages}) and not fused and splits == 1
+        )
+        down = waves_down(self.block_m, self.block_n, self.num_warps, x_bits, quantizer.bits == 16)
         return LoopSpec(
             k,
             self.block_m,
             self.block_n,
             self.block_k,
             steps,
-            min(self.lds_stages, steps) if self.native else 0,
+            stages,
             64 * self.num_warps,
-            waves_down(
-                self.block_m,
-                self.block_n,
-                self.num_warps,
-                quantizer.bits if packed else 16,
-                quantizer.bits == 16,
-            ),
+            self.block_m // (16 * _BANDS) if banded else down,
             quantizer,
-            fused=quantizer.changes_values and not packed,
+            fused=fused,
             shuffled_weights=problem.layout == "aiter",
             scaled_mfma=self.native,
             non_temporal=self.non_temporal,
             ragged_n=n % self.block_n != 0,
             ragged_split=all_steps % steps != 0,
             slices=slices,
+            bands=_BANDS if banded else 1,
             **rest,
         )
 
