@@ -23,13 +23,13 @@ CALLS = {
     "overlap": (MoeProblem(512, 512, 7168, 33, 9, layout="hopper"), None),
     "joint sums": (MoeProblem(512, 2048, 7168, 33, 9, layout="hopper"), None),
 }
+# It spins, as a collective that waits for another GPU does. Polling host memory would slow every launch.
 _HOLDER = b"""
-extern "C" __global__ void hold(volatile int* flags) {
-  flags[2 + blockIdx.x] = 1;
+extern "C" __global__ void hold(volatile int* flags, volatile int* released) {
+  flags[1 + blockIdx.x] = 1;
   const long long began = clock64();
-  while (!flags[0]) {
-    if (clock64() - began > 6000000000) { flags[1] = 1; return; }
-    __nanosleep(20000);
+  while (!*released) {
+    if (clock64() - began > 6000000000) { flags[0] = 1; return; }
   }
 }
 """
@@ -50,23 +50,25 @@ def held_sms(count):
 
     Nothing in the block may wait for the whole device, as loading a kernel does.
     """
-    flags, stream = torch.zeros(2 + count, dtype=torch.int32, pin_memory=True), torch.cuda.Stream()
-    address = torch.tensor([flags.data_ptr()])
-    arguments = torch.tensor([address.data_ptr()])
+    flags, stream = torch.zeros(1 + count, dtype=torch.int32, pin_memory=True), torch.cuda.Stream()
+    released = torch.zeros(1, dtype=torch.int32, device="cuda")
+    torch.cuda.synchronize()
+    addresses = torch.tensor([flags.data_ptr(), released.data_ptr()])
+    arguments = torch.tensor([each.data_ptr() for each in addresses])
     grid, block = (count, 1, 1), (32, 1, 1)
     checked(
         driver.cuLaunchKernel(
             _holder(), *grid, *block, shared_limit(1), stream.cuda_stream, arguments.data_ptr(), 0
         )
     )
-    while not (flags[2:].all() or stream.query()):
+    while not (flags[1:].all() or stream.query()):
         continue
     try:
         yield
     finally:
-        flags[0] = 1
+        released.copy_(torch.ones(1, dtype=torch.int32))
         stream.synchronize()
-    assert not flags[1], "the work waited for the held SMs"
+    assert not flags[0], "the work waited for the held SMs"
 
 
 @contextmanager
