@@ -18,11 +18,11 @@ import numpy as np
 
 from fp4gemm.backends.registry import named_target
 from fp4gemm.backends.sm90.cost_model import H100_COSTS, Costs, estimated_us
-from fp4gemm.backends.sm90.geometry.dense import DensePipeline, FusedPipeline, InPlacePipeline
+from fp4gemm.backends.sm90.geometry.dense import DensePipeline
+from fp4gemm.backends.sm90.linear_heuristics import ROLES
 from fp4gemm.problem import LinearProblem
 
 TIMINGS = Path(__file__).with_name("h100_tilings.csv")
-PIPELINES = {"two_pass": DensePipeline, "one_pass": InPlacePipeline, "split_k": FusedPipeline}
 _OPTIONS = ("block_m", "block_n", "splits", "groups_k", "resident", "steps", "stages", "ahead")
 _FOLDS = 4
 
@@ -41,7 +41,7 @@ def write_timings(results: Sequence[Path]) -> None:
         for shape in json.loads(path.read_bytes())["results"]
         for tried in shape["candidates"]
         # The model knows nothing of the options that only a tuned row sets.
-        if tried["route"] in PIPELINES and tried["us"] and not _is_tuned_row(shape, tried)
+        if tried["route"] in ROLES and tried["us"] and not _is_tuned_row(shape, tried)
     ]
     with TIMINGS.open("w", newline="", encoding="utf-8") as file:
         columns = "m", "n", "k", "precision", "route", *_OPTIONS, "us"
@@ -60,7 +60,7 @@ def read_timings() -> list[Timing]:
             int(row["m"]), int(row["n"]), int(row["k"]), row["precision"], layout="hopper"
         )
         config = {"fp8": True, **{option: int(row[option]) for option in _OPTIONS}}
-        pipeline = PIPELINES[row["route"]].of(problem, problem.k, config)
+        pipeline = ROLES[row["route"]].of(problem, problem.k, config)
         return Timing(problem, row["route"], pipeline, float(row["us"]))
 
     with TIMINGS.open(newline="", encoding="utf-8") as file:

@@ -25,8 +25,9 @@ from fp4gemm.target import Target
 
 # A config, or part of one, as a cache's key.
 Options = tuple[tuple[str, Any], ...]
-# Which route: DensePipeline for two_pass, InPlacePipeline for one_pass, FusedPipeline for split_k.
+# A route, as the class of its blocks.
 Role = type[DensePipeline]
+ROLES: dict[str, Role] = {"two_pass": DensePipeline, "one_pass": InPlacePipeline, "split_k": FusedPipeline}
 
 # About what an H100's memory delivers in a clock.
 _MEMORY_PACE = 1500
@@ -34,7 +35,8 @@ _MEMORY_PACE = 1500
 _FREE_PADDING_TOKENS = 512
 # Up to here, two_pass's copy of unquantised x costs no more than one_pass's slower decoding.
 _MOST_COPIED_TOKENS = 64
-_MOST_SPLIT_K_TOKENS = 512
+# Beyond this, split_k never wins, nor two_pass over one_pass.
+_MOST_RANKED_TOKENS = 512
 # Narrow tiles are another kernel, which takes twice as long to compile.
 _NARROW_PAYS_UNDER = 0.95
 _WHOLE_TILE = {"block_m": 64, "block_n": 64, "splits": 1, "groups_k": 1, "resident": 1}
@@ -44,13 +46,11 @@ def linear_rule(problem: LinearProblem, target: Target) -> Sequence[str]:
     if problem.m <= 32 and problem.k <= 1024 and problem.n <= 8192:
         return ("direct",)
     in_place = problem.m > _MOST_COPIED_TOKENS and not precision_of(problem).quantizes
-    others = (*(("one_pass",) if in_place else ()), "two_pass", "direct")
-    if problem.m > _MOST_SPLIT_K_TOKENS:
-        return others
-    fused, two_launches = (
-        _pick(_bucketed(problem), target, role, ())[0] for role in (FusedPipeline, DensePipeline)
-    )
-    return ("split_k", *others) if fused < two_launches else others
+    unfused = ("one_pass", "two_pass") if in_place else ("two_pass",)
+    if problem.m > _MOST_RANKED_TOKENS:
+        return (*unfused, "direct")
+    us = {name: _pick(_bucketed(problem), target, ROLES[name], ())[0] for name in (*unfused, "split_k")}
+    return (*sorted(us, key=us.__getitem__), "direct")
 
 
 def _bucketed(problem: LinearProblem) -> LinearProblem:

@@ -19,6 +19,11 @@ from fp4gemm.tools.harness.csv_files import read_csv, whole_number
 # GPT-OSS's QKV projection, DeepSeek-R1's second query projection and Llama 3 8B's down projection.
 _SWEPT_LAYERS = ((5120, 2880), (24576, 1536), (4096, 14336))
 _SWEPT_M = (1, 3, 8, 17, 33, 64, 100, 255, 513, 1024, 2049, 8192)
+# GPT-OSS's output and QKV projections, DeepSeek-R1's first query projection, Qwen3-32B's output projection,
+# the down projections of Qwen2.5-7B and Gemma 2 9B, Phi-3 Mini's QKV, and Qwen3-4B's gate/up.
+_MID_LAYERS: tuple[tuple[int, int], ...] = ((2880, 4096), (5120, 2880), (1536, 7168), (5120, 8192))
+_MID_LAYERS += ((3584, 18944), (3584, 14336), (9216, 3072), (19456, 2560))
+_MID_M = (96, 128, 160, 200, 256, 320, 400, 512)
 # The experts of GPT-OSS 20B, and those of DeepSeek-R1 cut over eight GPUs: by columns, and by experts.
 _SWEPT_EXPERTS = ((2880, 2880, 32, 4), (256, 7168, 257, 9), (2048, 7168, 33, 9))
 _SWEPT_TOKENS = (1, 3, 17, 64, 255, 1025, 8192)
@@ -63,6 +68,7 @@ SUITES: dict[str, list[Problem]] = {
         MoeProblem(512, 2048, 7168, 33, 9),
     ],
     "sweep": [LinearProblem(m, n, k) for n, k in _SWEPT_LAYERS for m in _SWEPT_M],
+    "mid-sweep": [LinearProblem(m, n, k) for n, k in _MID_LAYERS for m in _MID_M],
     "moe-sweep": [MoeProblem(m, *layer) for layer in _SWEPT_EXPERTS for m in _SWEPT_TOKENS],
 }
 
