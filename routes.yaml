@@ -195,37 +195,38 @@ sm_90:
        config: {block_m: 64, block_n: 64, splits: 1, groups_k: 2, resident: 1, steps: 1, ahead: true, fp8: true, batch: 1,
                 stages: 7, pace: 1500, evict: true, staging_threads: 512, share_sm: false}}
   moe:
-    - {m: 16, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 114.1, machine: h100,
+    - {m: 16, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 111.1, machine: h100,
        config: {block_m: 16, fp8: true, up_block_n: 64, up_groups_k: 4, up_steps: 2, up_resident: 1,
-                up_evict: true, down_block_n: 64, down_teams: 4, down_steps: 2, down_evict: true,
+                up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 2, down_evict: true,
                 down_turns: 1, down_pace: 1500}}
-    - {m: 128, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 265.4, machine: h100,
+    - {m: 128, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 263.5, machine: h100,
        config: {block_m: 48, fp8: true, up_block_n: 256, up_groups_k: 1, up_steps: 2, up_resident: 1,
                 up_evict: false, down_block_n: 64, down_teams: 3, down_steps: 2, down_evict: true,
                 down_turns: 1, down_pace: 1500}}
-    - {m: 512, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 291.0, machine: h100,
+    - {m: 512, n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: measured, us: 288.4, machine: h100,
        config: {block_m: 32, fp8: true, up_block_n: 128, up_groups_k: 2, up_steps: 2, up_resident: 1,
                 up_evict: true, down_block_n: 64, down_teams: 4, down_steps: 2, down_evict: true,
                 down_turns: 1, shared_sums: true, overlap: true, prepare_sms: 2, late_percent: 7}}
-    - {m: 16, n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 77.8, machine: h100,
+    - {m: 16, n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 75.8, machine: h100,
        config: {block_m: 8, fp8: true, up_block_n: 64, up_groups_k: 2, up_steps: 2, up_resident: 1,
-                up_evict: true, down_block_n: 64, down_teams: 4, down_steps: 2, down_evict: true,
+                up_evict: true, down_block_n: 64, down_teams: 4, down_steps: 4, down_evict: true,
                 down_turns: 1, shared_sums: true}}
-    - {m: 128, n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 92.5, machine: h100,
+    - {m: 128, n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 87.9, machine: h100,
        config: {block_m: 48, fp8: true, up_block_n: 64, up_groups_k: 2, up_steps: 2, up_resident: 1,
                 up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 4, down_evict: true,
-                down_turns: 1, shared_sums: true}}
-    - {m: 512, n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 145.4, machine: h100,
+                down_turns: 1, shared_sums: true, overlap: true, prepare_sms: 1, late_percent: 7}}
+    - {m: 512, n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 146.7, machine: h100,
        config: {block_m: 144, fp8: true, up_block_n: 128, up_groups_k: 1, up_steps: 2, up_resident: 1,
                 up_evict: true, down_block_n: 64, down_teams: 2, down_steps: 2, down_evict: true,
                 down_turns: 1, shared_sums: true, overlap: true, prepare_sms: 4, late_percent: 12}}
-    - {m: 512, n: 2048, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 433.4, machine: h100,
+    - {m: 512, n: 2048, k: 7168, experts: 33, top_k: 9, route: two_stage, source: measured, us: 439.6, machine: h100,
        config: {block_m: 144, fp8: true, up_block_n: 128, up_groups_k: 1, up_steps: 2, up_resident: 1,
                 up_evict: true, down_block_n: 128, down_teams: 1, down_steps: 2, down_evict: true,
                 down_turns: 2, overlap: true, prepare_sms: 4, late_percent: 0, joint_sums: true}}
-    - {m: 16, n: 256, k: 7168, experts: 257, top_k: 9, precision: a8w4, route: two_stage, source: estimated,
+    - {m: 16, n: 256, k: 7168, experts: 257, top_k: 9, precision: a8w4, route: two_stage,
+       source: measured, us: 111.0, machine: h100,
        config: {block_m: 16, fp8: true, up_block_n: 64, up_groups_k: 4, up_steps: 2, up_resident: 1,
-                up_evict: true, down_block_n: 64, down_teams: 4, down_steps: 2, down_evict: true,
+                up_evict: true, down_block_n: 64, down_teams: 3, down_steps: 2, down_evict: true,
                 down_turns: 1, down_pace: 1500}}
     - {m: 128, n: 256, k: 7168, experts: 257, top_k: 9, precision: a8w4, route: two_stage,
        source: measured, us: 267.9, machine: h100,
@@ -237,9 +238,10 @@ sm_90:
        config: {block_m: 32, fp8: true, up_block_n: 128, up_groups_k: 2, up_steps: 2, up_resident: 1,
                 up_evict: true, down_block_n: 64, down_teams: 4, down_steps: 2, down_evict: true,
                 down_turns: 1, shared_sums: true, overlap: true, prepare_sms: 2, late_percent: 7}}
-    - {m: 16, n: 512, k: 7168, experts: 33, top_k: 9, precision: a8w4, route: two_stage, source: estimated,
+    - {m: 16, n: 512, k: 7168, experts: 33, top_k: 9, precision: a8w4, route: two_stage,
+       source: measured, us: 76.1, machine: h100,
        config: {block_m: 8, fp8: true, up_block_n: 64, up_groups_k: 2, up_steps: 2, up_resident: 1,
-                up_evict: true, down_block_n: 64, down_teams: 4, down_steps: 2, down_evict: true,
+                up_evict: true, down_block_n: 64, down_teams: 4, down_steps: 4, down_evict: true,
                 down_turns: 1, shared_sums: true}}
     - {m: 128, n: 512, k: 7168, experts: 33, top_k: 9, precision: a8w4, route: two_stage,
        source: measured, us: 92.5, machine: h100,

@@ -98,6 +98,12 @@ def test_a_calls_first_kernel_waits_before_it_loads(route, tmp_path):
     assert not re.search(loads_or_trigger, before) and re.search(loads_or_trigger, after)
 
 
+def test_gate_up_fences_between_its_wait_and_starting_the_later_launches(tmp_path):
+    """They read the sort's schedule before their own wait, which covers only the launch just ahead."""
+    text = dict(disassembled(early_problem("two_stage"), "two_stage", tmp_path))["moe_gate_up"]
+    assert re.findall(r"ACQBULK|MEMBAR\.ALL\.GPU|PREEXIT", text) == ["ACQBULK", "MEMBAR.ALL.GPU", "PREEXIT"]
+
+
 @pytest.mark.parametrize(
     "route",
     [

@@ -96,6 +96,7 @@ def bytes_indexed(launch):
         "schedule.row_weights": 4 * sorted_rows,
         "schedule.slot_rows": 8 * slots,
         "slot_rows": 8 * slots,
+        "taken_jobs": 4 * launch.words.get("slabs", 0),
         "projected": 4 * slots * 2 * N,
         "schedule.progress.counters": 4 * (sorted_rows // 8 + 31),
         "intermediate.values": sorted_rows * (inter // 2 if codes else 2 * N),
@@ -186,7 +187,11 @@ def record_moe(record, name, given, precision):
     for launch in launches:
         bank, bias = (part["down" in launch.name] for part in (banks, biases))
         own = {"weights.pieces": bank.data, "weights.rows": bank.scales, "bias": bias}
-        check_operands(launch, tensors | own, counts | {"late_blocks": launch.words.get("late_blocks")})
+        check_operands(
+            launch,
+            tensors | own,
+            counts | {name: launch.words.get(name) for name in ("late_blocks", "slabs")},
+        )
     check_scratch(launches, allocated)
     return launches
 
@@ -225,7 +230,9 @@ def test_the_launches_of_two_stage(record, given, precision):
         assert down.words["prepared.rows"] >= M * TOP_K + 7 * EXPERTS
     if "down" in given:
         end = 0
-        for down, summing in zip(downs, sums, strict=True):
+        assert sort.words["slabs"] == len(downs)
+        for slab, (down, summing) in enumerate(zip(downs, sums, strict=True)):
+            assert down.words["taken_jobs"] == sort.words["taken_jobs"] + 4 * slab
             assert same_buffers(down, summing, "partials.") and down.words["partials.first_column"] == end
             assert summing.words["slot_rows"] == sort.words["schedule.slot_rows"]
             end += down.words["partials.columns"]
@@ -238,19 +245,8 @@ def test_the_launches_of_per_slot(record, precision):
     assert same_buffers(gate_up, down, "projected")
 
 
-@pytest.mark.parametrize(
-    ("name", "given", "in_stream_order"),
-    [
-        ("two_stage", {"down": "sums"}, ["moe_sort"]),
-        ("two_stage", {"overlap": True}, ["moe_gate_up"]),
-        ("two_stage", {"down": "rows"}, []),
-        ("per_slot", {}, ["slot_gate_up"]),
-    ],
-)
-def test_stream_order_covers_what_a_kernel_reads_before_its_wait(record, name, given, in_stream_order):
-    assert [
-        each.name for each in record_moe(record, name, given, "a4w4") if not each.starts_early
-    ] == in_stream_order
+def test_stream_order_covers_the_ids_that_per_slot_reads_before_its_wait(record):
+    assert [each.starts_early for each in record_moe(record, "per_slot", {}, "a4w4")] == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ _CACHED_SUM_BYTES = 30_000_000
 _SHARED_SUM_BYTES = 64 * 1024  # more would leave the ring too short
 # From this many tokens, and this many for each expert, storing rows is faster than adding to sums.
 _ROWS_TOKENS, _ROWS_LOAD = 512, 32
+# And from fewer tokens if the intermediate is this wide, as rows are then few bytes beside the weights.
+_WIDE_INTERMEDIATE, _WIDE_ROWS_TOKENS = 768, 256
 _SLAB_BYTES = 300_000_000  # each further slab costs about 10 µs
 # Only a measured row changes these.
 _UNTUNED = {"down_pace": 0, "joint_sums": False, "overlap": False, "prepare_sms": 4, "late_percent": 7}
@@ -60,21 +62,23 @@ def two_stage_sum_order(problem: MoeProblem, target: Target) -> Config:
 
 
 def _down_kernel(given: Config, problem: MoeProblem, target: Target) -> str:
-    """Sums serve while experts have few tokens each, and the sums stay in L2."""
+    """Sums serve a few tokens, and small experts with few tokens each while the sums stay in L2."""
     if "down_turns" in given or any(given.get(name, off) != off for name, off in SUMS_OPTIONS.items()):
         return "sums"
     turns = _blocks({**given, "down": "sums"}, problem, target)["down_turns"]
     is_busy = problem.m >= _ROWS_TOKENS and problem.load >= _ROWS_LOAD
-    return "rows" if is_busy or 4 * turns * problem.m * problem.k > _CACHED_SUM_BYTES else "sums"
+    is_wide = problem.m >= _WIDE_ROWS_TOKENS and problem.n >= _WIDE_INTERMEDIATE
+    return "rows" if is_busy or is_wide or 4 * turns * problem.m * problem.k > _CACHED_SUM_BYTES else "sums"
 
 
 def _blocks(given: Config, problem: MoeProblem, target: Target) -> Config:
     """A tile holds nearly every routed expert's tokens, and is large enough for a shared expert's."""
     load = problem.load
-    wanted = min(max(load + 2 * load**0.5, 32 if problem.m <= 256 * problem.sparsity else 64), problem.m)
+    may_share_many = problem.top_k > 1 and problem.m > 256 * problem.sparsity
+    wanted = min(max(load + 2 * load**0.5, 64 if may_share_many else 32), problem.m)
     # In 16 bits, the rows kernel spills with 160 tokens.
     tallest = () if given["down"] == "rows" and not precision_of(problem).quantizes else (160,)
-    block_m = given.get("block_m", smallest_holding(wanted, (8, 16, 32, 48, 64, 96, 128, 144, *tallest)))
+    block_m = given.get("block_m", smallest_holding(wanted, (8, 16, 32, 48, 64, 80, 96, 128, 144, *tallest)))
     shared = {"block_m": block_m, "fp8": True}
 
     # Decoding to 16 bits takes as long as the loads do, so it wants every SM, and to run a step ahead.

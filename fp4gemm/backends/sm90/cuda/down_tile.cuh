@@ -17,6 +17,7 @@ struct alignas(16) EpilogueMetadata {
   int tokens[BLOCK_M];
   RowInfo rows[TEAM_WARPS][8];
   ExpertTile tile;
+  int column_tile;
 
   DEVICE static int first_token(int fragment) { return 8 * fragment + lane_id() % 4 * 2; }
   DEVICE float2 of(int fragment) const { return *(const float2*)(factors + first_token(fragment)); }
@@ -54,7 +55,7 @@ DEVICE i64 strip_of(int expert, int column_tile, int i) {
 DEVICE void load_metadata(const DownInputs& in, ExpertTile tile, int rows, int column_tile,
                           EpilogueMetadata& metadata, u32 full_barrier) {
   const int info_bytes = min(STRIPS - column_tile * 2 * GROUPS_N, 2 * GROUPS_N) * 2 * STRIP_ROWS;
-  metadata.tile = tile;
+  metadata.tile = tile, metadata.column_tile = column_tile;
   barrier_expect(full_barrier, (DOWN_ROWS ? 1 : 3) * 4 * rows + info_bytes);
   auto copy = [&](void* to, const void* from, int bytes) {
     tma_load<false>(shared_address(to), from, bytes, full_barrier);
@@ -67,39 +68,39 @@ DEVICE void load_metadata(const DownInputs& in, ExpertTile tile, int rows, int c
   }
 }
 
-// The two producer warps' work on a job. Whole warps wait for the ring: if one lane did, the rest would run
-// ahead, and slow every shuffle and wait.
-
-DEVICE void load_job_weights(const DownInputs& in, Ring& ring, Pacer& pacer, int expert, int column_tile) {
-  auto strips = [&](int i) { return strip_of(expert, column_tile, i); };
-  ROLLED for (int stage = 0; stage < TILE_STAGES; stage++) {
-    pacer.wait();
-    const int slot = ring.next_empty();
-    if (elect_one()) load_weight_stage(ring, slot, in.weights, stage * STAGE_STEPS, strips);
-  }
+// One thread loads a stage of a job's tokens, and the metadata with the first.
+DEVICE void load_job_tokens(const DownInputs& in, const Ring& ring, int slot, int stage, const Job& job,
+                            EpilogueMetadata& metadata) {
+  const int rows = max(round_up(job.tile.count, 8), 8);
+  if (stage == 0) load_metadata(in, job.tile, rows, job.column_tile, metadata, ring.full_barrier(slot));
+  load_token_stage(ring, slot, in.prepared, stage * STAGE_STEPS, job.tile.first_row, rows);
 }
 
-DEVICE void load_job_tokens(const DownInputs& in, Ring& ring, ExpertTile tile, int column_tile,
-                            EpilogueMetadata& metadata) {
-  const int rows = max(round_up(tile.count, 8), 8);
+DEVICE void load_job_weights(const DownInputs& in, const Ring& ring, int slot, int stage, const Job& job) {
+  auto strips = [&](int i) { return strip_of(job.tile.expert, job.column_tile, i); };
+  load_weight_stage(ring, slot, in.weights, stage * STAGE_STEPS, strips);
+}
+
+// One lane calls `load(slot, stage)` for each stage of a job. The whole warp waits for the ring: if one lane
+// did, the rest would run ahead, and slow every shuffle and wait.
+template <typename Load>
+DEVICE void fill_job(Ring& ring, Load load, Pacer* pacer = nullptr) {
   ROLLED for (int stage = 0; stage < TILE_STAGES; stage++) {
+    if (pacer) pacer->wait();
     const int slot = ring.next_empty();
-    if (elect_one()) {
-      if (stage == 0) load_metadata(in, tile, rows, column_tile, metadata, ring.full_barrier(slot));
-      load_token_stage(ring, slot, in.prepared, stage * STAGE_STEPS, tile.first_row, rows);
-    }
+    if (elect_one()) load(slot, stage);
   }
 }
 
 DEVICE int warp_column(int column_tile, int team_warp) { return (column_tile * TEAM_WARPS + team_warp) * 16; }
 
-// Multiplies a warp's columns of the ring's next tile, and calls `finish(count, fragment_of)` with the
-// results, unless `is_done(tile)` has made do with the normalised products.
+// Multiplies a warp's columns of the ring's next tile, once its first stage is full, and calls
+// `finish(count, fragment_of)` with the results, unless `is_done(tile)` has made do with the normalised
+// products.
 template <typename IsDone, typename Finish>
 DEVICE void multiply_job(const DownInputs& in, Ring& ring, int warp, int column_tile,
                          const EpilogueMetadata& metadata, IsDone is_done, Finish finish) {
   const int team_warp = u32(warp) % TEAM_WARPS;
-  ring.wait_until_full();
   const int count = __shfl_sync(ALL_LANES, metadata.tile.count, 0);
   const i64 strip = strip_of(metadata.tile.expert, column_tile, team_warp / 2);
   const BiasPair<BIAS> bias(in.bias, strip * STRIP_ROWS, team_warp % 2 * 16 + lane_id() / 4 * 2, STRIP_ROWS);

@@ -5,11 +5,9 @@
 // after tile, so their order is fixed and no [tokens x top_k, H] partials are written. At the end the cluster
 // adds up its blocks' sums. With JOINT_SUMS they take turns at one set instead, which takes less of L2.
 #include "add_order.cuh"
-#include "expert_counts.cuh"
 
 struct Arguments {
   DownInputs inputs;
-  Routing routing;
   float* sums;  // [N / 16][COPIES][tokens][16], unless they are in shared memory
   u16* y;
   i64 tokens;
@@ -17,7 +15,7 @@ struct Arguments {
 
 constexpr int SUMS_END = ORDER_END + (SHARED_TOKENS ? TEAM_WARPS * SharedSums::QUADS * sizeof(float4) : 0);
 
-static_assert(SUMS_END + COUNTED_EXPERTS * sizeof(int) == SHARED_BYTES, "geometry/ must agree");
+static_assert(SUMS_END == SHARED_BYTES, "geometry/ must agree");
 
 DEVICE int column_tile() { return blockIdx.x / TURNS; }
 
@@ -32,6 +30,7 @@ DEVICE auto warp_sums(const Arguments& args, int team_warp) {
 template <typename Order, typename Sums>
 DEVICE void add_tile(const DownInputs& in, Ring& ring, Order& order, const EpilogueMetadata& metadata,
                      const Sums& sums, bool in_range) {
+  ring.wait_until_full();
   multiply_job(
       in, ring, order.warp, column_tile(), metadata, [](const auto&) { return false; },
       [&](int count, auto fragment_of) {
@@ -74,23 +73,23 @@ DEVICE void store_totals(const Arguments& args) {
   }
 }
 
-DEVICE void produce(const DownInputs& in, Ring& ring, int warp, const ExpertCounts& counts, int tiles) {
+DEVICE void produce(const DownInputs& in, Ring& ring, int warp, int tiles) {
   JobWalk<1> jobs(in.schedule, tiles, 1, turn(), TURNS);
   if (warp == CONSUMER_WARPS) {
     Pacer pacer;
-    auto load = [&](int expert) { load_job_weights(in, ring, pacer, expert, column_tile()); };
-    if constexpr (COUNTED_EXPERTS > 0) {
-      counts.for_each_tile(turn(), TURNS, load);
-    } else {
-      jobs.for_each([&](ExpertTile tile, int) { load(tile.expert); });
-    }
+    jobs.for_each([&](ExpertTile tile, int) {
+      const Job job{tile, u32(column_tile())};
+      fill_job(ring, [&](int slot, int stage) { load_job_weights(in, ring, slot, stage, job); }, &pacer);
+    });
   } else if (warp == CONSUMER_WARPS + 1) {
     MetadataRing metadata{ring, 0};
     ReadyRows ready{in.schedule.progress, K / 32 + (PREPARES ? 0 : 8)};
     if (!OVERLAP) pdl_wait();
     jobs.for_each([&](ExpertTile tile, int) {
       if (OVERLAP) ready.wait(tile.first_row, tile.count);
-      load_job_tokens(in, ring, tile, column_tile(), metadata.next(1));
+      EpilogueMetadata& own = metadata.next(1);
+      const Job job{tile, u32(column_tile())};
+      fill_job(ring, [&](int slot, int stage) { load_job_tokens(in, ring, slot, stage, job, own); });
     });
   } else if (JOINT_SUMS && warp == CONSUMER_WARPS + 2 && elect_one()) {
     BlockOrder::relay(tiles);
@@ -100,18 +99,14 @@ DEVICE void produce(const DownInputs& in, Ring& ring, int warp, const ExpertCoun
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
     fp4gemm_moe_down(const __grid_constant__ Arguments args) {
   const int warp = warp_id(), tokens = args.tokens;
-  const ExpertCounts counts{(int*)(shared_memory + SUMS_END)};
-  counts.clear();
   auto order = add_order(warp);
   Ring ring(warp);
   if (JOINT_SUMS) cluster_arrive_relaxed(), cluster_wait();
-  counts.count(args.routing);
-  if (!OVERLAP && COUNTED_EXPERTS == 0) pdl_wait();
-  const int tiles = COUNTED_EXPERTS ? counts.tile_count() : args.inputs.schedule.tile_count();
+  const int tiles = args.inputs.schedule.tile_count();
 
   if (warp >= CONSUMER_WARPS) {
     producer_setmaxnreg();
-    produce(args.inputs, ring, warp, counts, tiles);
+    produce(args.inputs, ring, warp, tiles);
     __syncwarp();
     if (TURNS > 1) cluster_arrive_relaxed();
     if (OVERLAP) pdl_wait();  // so that the call ends with its last launch

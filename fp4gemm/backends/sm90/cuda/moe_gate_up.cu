@@ -137,9 +137,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER
     fp4gemm_moe_gate_up(const __grid_constant__ Arguments args) {
   const int warp = warp_id();
   Ring ring(warp);
-  if (!OVERLAP && warp == 0) prefetch_first_job(args);
+  if (warp == 0) prefetch_first_job(args);
   pdl_wait();
-  pdl_launch_dependents();
+  // The later launches read the schedule as soon as they start. One fence serves them, and it takes several
+  // microseconds, so it falls to the block with the fewest jobs.
+  if (warp == 0 && blockIdx.x + args.late_blocks + 1 == gridDim.x) fence_before_dependents();
+  if (warp == 0) pdl_launch_dependents();
   auto own_jobs = [&] {
     using Jobs = JobWalk<ceil_div(BLOCK_M, 16), true, LATE_PERCENT>;
     return Jobs(args.schedule, args.schedule.tile_count(), COLUMN_TILES, blockIdx.x, gridDim.x,

@@ -63,12 +63,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   // A run shares one wait and one release, each of which takes as long as a row.
   constexpr int RUN = OVERLAP ? 2 : 1;
   pdl_launch_dependents();
+  const int rows = args.schedule.row_count();
   if (!OVERLAP) pdl_wait();
-  const int rows = args.schedule.row_count(),
-            start = (blockIdx.x * BLOCK_ROWS + threadIdx.x / ROW_THREADS) * RUN;
-  // Rows that only pad a tile hold any bytes. They are prepared too, and their results are never used. So is
-  // a first row that is past the last, which saves waiting for their count.
-  ROLLED for (int first = start; (!OVERLAP && first == start) || first < rows;
+  // Rows that only pad a tile hold any bytes. They are prepared too, and their results are never used.
+  ROLLED for (int first = (blockIdx.x * BLOCK_ROWS + threadIdx.x / ROW_THREADS) * RUN; first < rows;
               first += gridDim.x * BLOCK_ROWS * RUN) {
     if (OVERLAP) args.schedule.progress.wait(first, K / 32);
     ROLLED for (int row = first; row < first + RUN; row++) {

@@ -18,7 +18,8 @@ struct Arguments {
   Schedule schedule;
   float* down_factors;
   Routing routing;
-  i64 tokens;
+  u32* taken_jobs;  // moe_down_rows' counter for each slab
+  i64 tokens, slabs;
 };
 
 DEVICE float weight_of(const Arguments& args, int slot) {
@@ -93,6 +94,7 @@ DEVICE void sort_slots(const Arguments& args) {
   }
   for (int i = threadIdx.x; i < EXPERTS + 2 * OWN_EXPERTS * word_count; i += THREADS) counts[i] = 0;
   if (DOWN_ROWS && threadIdx.x == 0) own_count = 0;
+  if (DOWN_ROWS && blockIdx.x == 0 && threadIdx.x < args.slabs) args.taken_jobs[threadIdx.x] = 0;
   __syncthreads();
   bool has_repeats = false;
   args.routing.for_each_slot<DOWN_ROWS ? 16 : 5>([&](u32 slot, int expert) {

@@ -99,16 +99,20 @@ DEVICE void prefetch_to_l2(const void* address, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
-// Predicated, where the compiler would branch round each store and its address.
-DEVICE void store_if(bool wanted, uint4* address, uint4 v) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5}; }" ::"r"(
-                   u32(wanted)),
-               "l"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
-               : "memory");
+// Drops a line of 128 bytes that no one will read again, so that L2 does not write it back.
+DEVICE void discard_line(const void* address) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(address) : "memory");
 }
 
 DEVICE void add_to_global(float* address, float a, float b) {
   asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(a), "f"(b));
+}
+
+// Adds one for the warp, whose first lane gets the count before that. Given one address for all lanes, ptxas
+// would merge their adds, and wait for the result here.
+DEVICE u32 fetch_and_count(u32* counter) {
+  const u32 lane = unhoistable(lane_id());
+  return lane == 0 ? atomicAdd(counter + lane_id(), 1) : 0;
 }
 
 // A counter through which blocks hand their results to one another.
@@ -129,6 +133,9 @@ DEVICE u32 load_with_acquire(const u32* counter) {
 
 DEVICE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Kernels that this thread then starts may read, before their own wait, whatever its wait has covered.
+DEVICE void fence_before_dependents() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 // Barriers. A u32 address is one in shared memory.
 
@@ -226,6 +233,18 @@ DEVICE void tma_load(u32 to, const void* from, int bytes, u32 barrier) {
   }
 }
 
+// Copies out of shared memory. The thread that issues them commits them as a group, and waits for groups.
+
+DEVICE void tma_store(void* to, const void* from, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to),
+               "r"(shared_address(from)), "r"(bytes)
+               : "memory");
+}
+
+DEVICE void tma_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+DEVICE void tma_wait_until_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+DEVICE void tma_wait_until_stored() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
 // What cuTensorMapEncodeTiled writes.
 struct alignas(64) TensorMap {
   u64 words[16];
@@ -250,7 +269,7 @@ DEVICE void barrier_arrive_after_copies(u32 barrier) {
 
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Lets the tensor cores read what this thread stored in shared memory.
+// Lets the tensor cores and TMA read what this thread stored in shared memory.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Lets TMA read what this thread has acquired from other blocks.

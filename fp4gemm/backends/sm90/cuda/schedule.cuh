@@ -42,7 +42,7 @@ struct Schedule {
   Progress progress;
 
   DEVICE int tile_count() const { return totals->tiles; }
-  DEVICE int row_count() const { return totals->rows; }
+  DEVICE int row_count() const { return load_u32(&totals->rows); }
 };
 
 struct Job {

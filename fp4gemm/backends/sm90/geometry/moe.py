@@ -12,7 +12,7 @@ from fp4gemm.backends.sm90.geometry.chip import (
     shared_limit,
 )
 from fp4gemm.backends.sm90.geometry.pipeline import Pipeline, token_threads
-from fp4gemm.format.layouts import ceil_div
+from fp4gemm.format.layouts import ceil_div, round_up
 from fp4gemm.precision import A4W4
 from fp4gemm.problem import MoeProblem, precision_of
 
@@ -25,7 +25,8 @@ _TOKEN_BYTES, _ROW_BYTES, _TILE_BYTES = 12, 2, 16
 _MOST_SCATTERED_TOKENS = 48
 SORT_THREADS = 512
 _SORTING_BLOCKS = 16  # at least, if there are experts enough: each scatters its own rows
-_STAGED_ROW_BYTES = 2 * WGMMA_ROWS + 16  # moe_down_rows.cu's StagedRow
+# moe_down_rows.cu's Staging, which starts on a line: a row's scales in a plane, and what it says of the job.
+_LINE_BYTES, _ROW_SCALE_BYTES, _STAGED_JOB_BYTES = 128, 4, 32
 # One warp prepares a row up to the first size, and needs only 32 registers a thread up to the second.
 _WARP_ROW_BYTES, _SHORT_ROW_BYTES = 4096, 1024
 # The options that only moe_down.cu has, with the values that moe_down_rows.cu takes.
@@ -62,7 +63,6 @@ class DownPipeline(Pipeline):
     shared_sums: bool = False
     joint_sums: bool = False
     chunk: int = 0
-    counted_experts: int = 0  # of expert_counts.cuh
 
     @property
     def metadata_bytes(self) -> int:
@@ -76,12 +76,7 @@ class DownSumsPipeline(DownPipeline):
     @property
     def epilogue_bytes(self) -> int:
         sums = (4 * self.chunk + _SUM_PADDING_BYTES) * self.block_n if self.shared_sums else 0
-        return (
-            self.metadata_bytes
-            + MBARRIER_BYTES * WARPGROUP_WARPS * self.groups
-            + sums
-            + 4 * self.counted_experts
-        )
+        return self.metadata_bytes + MBARRIER_BYTES * WARPGROUP_WARPS * self.groups + sums
 
     @property
     def producer_warps(self) -> int:
@@ -96,8 +91,10 @@ class DownRowsPipeline(DownPipeline):
 
     @property
     def epilogue_bytes(self) -> int:
-        staged_rows = 0 if self.fp32_partials else self.groups * self.block_m
-        return self.metadata_bytes + staged_rows * _STAGED_ROW_BYTES
+        ring = self.ring_bytes + 2 * self.stages * MBARRIER_BYTES
+        row_bytes = (4 if self.fp32_partials else 2) * WGMMA_ROWS + _ROW_SCALE_BYTES
+        staging = self.groups * self.block_m * row_bytes + _STAGED_JOB_BYTES
+        return round_up(ring + self.metadata_bytes, _LINE_BYTES) - ring + staging
 
 
 @dataclass(frozen=True)
@@ -173,13 +170,8 @@ def gate_up_pipeline(problem: MoeProblem, config: Mapping[str, Any]) -> GateUpPi
 
 
 def down_pipeline(problem: MoeProblem, config: Mapping[str, Any]) -> DownPipeline:
-    options = options_of("down_", config)
-    if config["down"] == "rows":
-        return DownRowsPipeline.of(problem, problem.n, options)
-    plain = DownSumsPipeline.of(problem, problem.n, options)
-    counting = DownSumsPipeline.of(problem, problem.n, {**options, "counted_experts": problem.experts})
-    has_room = not counting.fault() and (counting.stages == plain.stages or not counting.is_cramped)
-    return counting if has_room and not config.get("overlap") else plain
+    kind = DownRowsPipeline if config["down"] == "rows" else DownSumsPipeline
+    return kind.of(problem, problem.n, options_of("down_", config))
 
 
 def options_of(prefix: str, config: Mapping[str, Any]) -> dict[str, Any]:

@@ -96,7 +96,9 @@ class MoeSort(NamedTuple):
     schedule: Schedule
     down_factors: int
     routing: Routing
+    taken_jobs: int
     tokens: int
+    slabs: int
 
 
 class MoeGateUp(NamedTuple):
@@ -118,7 +120,6 @@ class MoePrepare(NamedTuple):
 
 class MoeDown(NamedTuple):
     inputs: DownInputs
-    routing: Routing
     sums: int
     y: int
     tokens: int
@@ -127,6 +128,7 @@ class MoeDown(NamedTuple):
 class MoeDownRows(NamedTuple):
     inputs: DownInputs
     partials: Partials
+    taken_jobs: int
 
 
 class MoeSumRows(NamedTuple):

@@ -49,7 +49,7 @@ from fp4gemm.target import Target
 _PREPARE_BLOCKS_PER_SM = 8
 _SCALED_COLUMNS = 16  # of partials.cuh
 # Launches the down GEMM and the sum. Its last arguments are the addresses of the scratch and of y.
-_DownAndSum = Callable[[DownInputs, Routing, int, int], None]
+_DownAndSum = Callable[[DownInputs, int, int], None]
 
 
 def build_hopper_two_stage(problem: MoeProblem, target: Target, **config: Any) -> MoeLauncher:
@@ -78,7 +78,7 @@ def _grids(problem: MoeProblem, target: Target, config: Config) -> tuple[int, in
         gate_up_blocks, prepare_blocks = sms - prepare_sms, prepare_sms * block.resident
     elif config["down"] == "sums":  # It starts early, but only once every block before it has started.
         prepare_blocks = min(prepare_blocks, sms * _PREPARE_BLOCKS_PER_SM)
-    else:  # A block prepares its first rows even if they are past the last. It loops if there are more.
+    else:  # A block loops if there are more rows than expected.
         expected = ceil_div(_most_rows(problem, problem.sparsity), block.threads // block.row_threads)
         prepare_blocks = min(prepare_blocks, max(expected, sms * _PREPARE_BLOCKS_PER_SM))
     return gate_up_blocks // cluster * cluster, prepare_blocks
@@ -90,11 +90,16 @@ def _build_sums(problem: MoeProblem, config: Config, spec: KernelSpec, scratch: 
         Launch(spec, _sums_blocks(problem, config)),
         scratch.reserve(4 * copies * problem.m * problem.k),
     )
-    return lambda inputs, routing, base, y: down(*words(MoeDown(inputs, routing, base + sums, y, problem.m)))
+    return lambda inputs, base, y: down(*words(MoeDown(inputs, base + sums, y, problem.m)))
 
 
 def _build_rows(
-    problem: MoeProblem, target: Target, config: Config, specs: list[KernelSpec], scratch: Scratch
+    problem: MoeProblem,
+    target: Target,
+    config: Config,
+    specs: list[KernelSpec],
+    scratch: Scratch,
+    taken_jobs: int,
 ) -> _DownAndSum:
     """A GEMM and a sum for each slab of columns. They all use one buffer."""
     block_n, fp32, rows = config["down_block_n"], config["fp32_partials"], _most_rows(problem)
@@ -108,10 +113,10 @@ def _build_rows(
     chunks = problem.m * columns // (4 if fp32 else 8)
     sum_rows = Launch(specs[1], problem.m if problem.padded else ceil_div(chunks, SUMMING_THREADS))
 
-    def launch(inputs: DownInputs, routing: Routing, base: int, y: int) -> None:
-        for first, end in slabs:
+    def launch(inputs: DownInputs, base: int, y: int) -> None:
+        for index, (first, end) in enumerate(slabs):
             partials = Partials(base + values, base + scales, rows, first_column=first, columns=end - first)
-            down(*words(MoeDownRows(inputs, partials)))
+            down(*words(MoeDownRows(inputs, partials, base + taken_jobs + 4 * index)))
             sum_rows(*words(MoeSumRows(partials, inputs.schedule.slot_rows, y=y, tokens=problem.m)))
 
     return launch
@@ -144,10 +149,11 @@ def _build_chunk(problem: MoeProblem, target: Target, config: Config) -> MoeLaun
     schedule_offsets = [scratch.reserve(nbytes) for nbytes in schedule_bytes]
     intermediate_offsets = [scratch.reserve(rows * nbytes if prepare else 0) for nbytes in row_bytes]
     down_token_offsets = scratch.reserve_tokens(rows, down)
+    taken_jobs = scratch.reserve(4 * config["down_slabs"])
     if config["down"] == "sums":
         down_and_sum = _build_sums(problem, config, later_specs[0], scratch)
     else:
-        down_and_sum = _build_rows(problem, target, config, later_specs, scratch)
+        down_and_sum = _build_rows(problem, target, config, later_specs, scratch, taken_jobs)
 
     def launch(operands: MoeOperands, out: torch.Tensor) -> None:
         memory = operands.x.new_empty(scratch.nbytes, dtype=torch.uint8)
@@ -162,7 +168,9 @@ def _build_chunk(problem: MoeProblem, target: Target, config: Config) -> MoeLaun
             schedule=schedule,
             down_factors=down_tokens.factors,
             routing=routing,
+            taken_jobs=base + taken_jobs,
             tokens=m,
+            slabs=config["down_slabs"],
         )
         sort(*words(sorting))
         projecting = MoeGateUp(
@@ -181,6 +189,6 @@ def _build_chunk(problem: MoeProblem, target: Target, config: Config) -> MoeLaun
         inputs = DownInputs(
             Weights.of(operands.down), down_tokens, schedule, bias=address(operands.down_bias)
         )
-        down_and_sum(inputs, routing, base, address(out))
+        down_and_sum(inputs, base, address(out))
 
     return launch

@@ -1,7 +1,6 @@
 """What each of `two_stage`'s kernels is compiled for."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from fp4gemm.backends.sm90.compiler import config_header
@@ -31,18 +30,12 @@ _MOST_UNORDERED_TOKENS = 64  # a smaller tile gains less from row_order.cuh than
 def two_stage_specs(problem: MoeProblem, **config: Any) -> list[KernelSpec]:
     prepares = gate_up_prepares(gate_up_pipeline(problem, config))
     hand_over = {"PREPARES": prepares, "OVERLAP": config["overlap"], "DOWN_ROWS": config["down"] == "rows"}
-    specs = [
+    return [
         _sort_spec(problem, config, hand_over),
         _gate_up_spec(problem, config, hand_over),
         *([] if prepares else [_prepare_spec(problem, config)]),
         *_down_specs(problem, config, hand_over),
     ]
-    # A wait covers only the launch just ahead, and moe_down.cu reads earlier data before its own: the ids, or
-    # with overlap the schedule. So the launch after whatever wrote that data keeps stream order.
-    if config["down"] == "sums":
-        ordered = 1 if config["overlap"] else 0
-        specs[ordered] = replace(specs[ordered], starts_early=False)
-    return specs
 
 
 def gate_up_cluster(config: Config) -> int:
@@ -108,9 +101,7 @@ def _down_specs(problem: MoeProblem, config: Config, hand_over: Config) -> list[
     constants = {"N": problem.k, "BIAS": problem.down_bias, "EVICT": config["down_evict"], **hand_over}
     if config["down"] == "sums":
         constants |= {
-            **routing_constants(problem),
             "TURNS": config["down_turns"],
-            "COUNTED_EXPERTS": down.counted_experts,
             "JOINT_SUMS": config["joint_sums"],
             "SHARED_TOKENS": config["chunk"] if config["shared_sums"] else 0,
         }
