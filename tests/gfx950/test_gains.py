@@ -32,7 +32,8 @@ def test_a_short_tile_rounds_only_its_rows_and_divides_nothing():
 def test_two_workgroups_of_a_large_layer_share_a_compute_unit(precision):
     """So one multiplies while the other loads. Each upcasts a weight once."""
     problem = LinearProblem(8192, 10240, 8192, precision, layout="aiter")
-    choice = fp4gemm.resolve(problem, "gfx950")
+    unbanded = Choice("two_pass", {"block_m": 128, "block_k": 128, "num_warps": 4, "lds_stages": 2})
+    choice = fp4gemm.resolve(problem, "gfx950", route=unbanded if precision == "a8w4" else None)
     held = compiled_launches(problem, choice)[-1].resources
     assert min(occupancy_limits(held).values()) == 2 and not held.spills
     lanes, step = 64 * held.waves_per_workgroup, choice.config["block_n"] * choice.config["block_k"]

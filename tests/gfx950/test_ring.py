@@ -6,12 +6,15 @@ import re
 import pytest
 import torch
 
-import fp4gemm
 from fp4gemm import Choice, LinearProblem
 from fp4gemm.backends.gfx950.routes import GFX950
+from fp4gemm.backends.registry import named_target
+from fp4gemm.routing.router import decide
+from fp4gemm.routing.table.files import shipped_rows
 from fp4gemm.tools.leaderboard.boards import MOE_BOARD
 from tests.gfx950.calls import check_in_simulator, launch_on_blanks, only_compiling
 
+WITHOUT_AITER = named_target("gfx950").lacking("aiter", "absent")
 READ_WEIGHTS_ONCE = [
     LinearProblem(32, 28672, 8192, layout="aiter"),
     LinearProblem(16, 28672, 8192, "a8w4", layout="aiter"),
@@ -34,7 +37,7 @@ def k_loops(assembly):
 )
 def test_a_loop_that_reads_weights_once_keeps_two_steps_in_flight(problem):
     with only_compiling("gfx950") as kernels:
-        launch_on_blanks(problem, fp4gemm.resolve(problem, "gfx950"))
+        launch_on_blanks(problem, decide(problem, WITHOUT_AITER, shipped_rows()).choice)
     (kernel,) = (each for each in kernels if each.name.endswith(("_gemm", "gate_up")))
     loops = k_loops(kernel.asm["amdgcn"])
     assert loops

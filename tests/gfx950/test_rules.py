@@ -11,6 +11,7 @@ import torch
 import fp4gemm
 from fp4gemm import Choice, LinearProblem, MoeProblem, Rounding
 from fp4gemm.backends.gfx950.cost_model import COSTS
+from fp4gemm.backends.gfx950.kernels.specs import in_bands
 from fp4gemm.backends.registry import named_target
 from fp4gemm.routing.router import decide, deciding_sizes, routes_for
 from fp4gemm.tools.harness.shapes import named_problems
@@ -46,6 +47,12 @@ def test_the_linear_rule(shape, route, without_aiter):
     problem = LinearProblem(*shape, layout="aiter")
     assert by_rule(problem).route == route
     assert by_rule(problem, GFX950.lacking("aiter", "absent")).route == without_aiter
+
+
+@pytest.mark.parametrize("shape", [(8192, 10240, 8192), (8192, 8192, 28672), (4096, 28672, 4096)])
+def test_a_large_a8w4_layer_is_multiplied_in_bands(shape):
+    config = by_rule(LinearProblem(*shape, "a8w4", layout="aiter")).config
+    assert in_bands(config["block_m"], 8, config)
 
 
 @pytest.mark.sim

@@ -47,6 +47,8 @@ class Costs(NamedTuple):
     partial_byte: float
     # Plain numbers:
     first_step: float  # how many steps' work it costs to fetch the loop's code
+    second_wave: float  # how much a workgroup's second wave on a SIMD slows its first
+    drain: float  # the share of the last round's writes that nothing overlaps
     unhidden: float  # the share of a wave's other work that holds up its SIMD's MFMAs
     throttle: float  # lost to the power limit, in a microsecond with every matrix core busy
     asm: float  # aiter's loop over the ring
@@ -54,32 +56,34 @@ class Costs(NamedTuple):
 
 
 COSTS = Costs(
-    launch=2.28,
-    second_launch=3.32,
-    latency=0.679,
-    awaited_byte=6.15e-06,
-    ring_latency=0.923,
-    detour=1.22,
-    setup=0.0513,
-    rounded_in_loop=3.07e-05,
-    rounded_in_ring=5.54e-05,
-    rotated=0.00011,
-    upcast=1.72e-05,
-    product=1.01e-07,
-    lds_byte_in_loop=2.54e-06,
-    lds_byte_in_ring=8.27e-06,
-    loaded_byte=1.47e-05,
-    stored_byte=1.4e-06,
-    weight_byte=1.45e-07,
-    x_byte=1.84e-07,
-    output_byte=3.55e-07,
-    quantizer_byte=2.34e-07,
-    partial_byte=2.05e-07,
-    first_step=5.62,
-    unhidden=0.0515,
-    throttle=0.829,
-    asm=0.933,
-    overlap=2.51,
+    launch=2.41,
+    second_launch=3.3,
+    latency=0.543,
+    awaited_byte=6.9e-06,
+    ring_latency=0.95,
+    detour=1.14,
+    setup=0.274,
+    rounded_in_loop=3.95e-05,
+    rounded_in_ring=9.98e-05,
+    rotated=0.000184,
+    upcast=3.26e-05,
+    product=7.21e-08,
+    lds_byte_in_loop=5.93e-06,
+    lds_byte_in_ring=1.06e-05,
+    loaded_byte=1.34e-05,
+    stored_byte=2.35e-05,
+    weight_byte=1.62e-07,
+    x_byte=1.31e-07,
+    output_byte=2.62e-07,
+    quantizer_byte=2.53e-07,
+    partial_byte=1.19e-07,
+    first_step=2.12,
+    second_wave=0.219,
+    drain=0.825,
+    unhidden=0.162,
+    throttle=0.682,
+    asm=0.924,
+    overlap=2.43,
 )
 
 
@@ -118,10 +122,13 @@ def modelled_us(
     # Beside the sums, a wave holds its operands in the ring, and its share of three steps in Triton's loop.
     held = operand_bytes if stages else min(steps + 1, 3) * tile_bytes / warps
     resident = _resident(warps, 22 + (4 * rows * columns + held) / 256, tile_bytes * min(stages, steps))
+    rounds = ceil_div(groups, resident)
 
     out_bytes, real_rows = 4 if route == "split_k" else 2, min(height, m)
     step_bytes = depth * (real_rows * x_bits / 8 + width * _WEIGHT_BYTES)
-    issue, stores = wave * ceil_div(warps, _SIMDS), real_rows * width * out_bytes * c.stored_byte
+    issue = wave * (1 + c.second_wave * (warps > _SIMDS))
+    stores, writes = real_rows * width * out_bytes * c.stored_byte, m * n * splits * out_bytes * c.output_byte
+    drain = c.drain * writes / rounds
     wait = c.latency + step_bytes * c.awaited_byte
     if stages > 1:
         loop = wait + steps * _soft_max(c.overlap, issue, c.ring_latency / stages)
@@ -129,14 +136,12 @@ def modelled_us(
         loop = steps * (wait + issue) + c.detour * (steps == 1 and not stages and width < 32 * warps)
     body = _soft_max(
         c.overlap,
-        ceil_div(groups, resident) * (loop + stores),
+        rounds * (loop + stores),
         groups * (c.setup + steps * (mfmas + c.unhidden * (wave - mfmas))) * warps / _SIMDS,
         groups * (steps * step_bytes * c.loaded_byte + stores),
-        n * k * _WEIGHT_BYTES * c.weight_byte
-        + m * k * x_bits / 8 * c.x_byte
-        + m * n * splits * out_bytes * c.output_byte,
+        n * k * _WEIGHT_BYTES * c.weight_byte + m * k * x_bits / 8 * c.x_byte + writes - drain,
     )
-    total = c.launch + c.first_step * wave + body * (c.asm if route == "hip_asm" else 1)
+    total = c.launch + c.first_step * wave + body * (c.asm if route == "hip_asm" else 1) + drain
     total += c.throttle * (m * n * k * bits / 4 / _PEAK_PRODUCTS) ** 2 / total
     if prepass:
         total += c.second_launch + m * k * (2 + bits / 8) * c.quantizer_byte

@@ -36,11 +36,12 @@ _PACKED_TILES: _Tiles = (
     (64, 128, 256, 4, 3), (64, 256, 256, 4, 3), (128, 128, 256, 8, 3), (128, 256, 256, 8, 3),
     (256, 256, 256, 8, 3), (64, 128, 256, 4, 2), (128, 256, 128, 4, 2),
 )
+_BANDED_TILE = (256, 256, 128, 8, 3)  # a8w4's alone
 _UPCASTING_TILES: _Tiles = (
     (32, 256, 128, 4, 0), (64, 256, 128, 4, 0), (128, 256, 128, 8, 0), (16, 32, 512, 2, 3),
-    (16, 64, 256, 4, 3), (16, 128, 256, 4, 3), (32, 64, 128, 4, 3), (32, 64, 256, 4, 3), (32, 128, 128, 4, 3),
-    (32, 128, 256, 4, 3), (64, 128, 128, 4, 3), (64, 128, 256, 4, 3), (64, 256, 256, 8, 3),
-    (64, 256, 128, 4, 2), (64, 256, 128, 8, 2),
+    (16, 32, 512, 4, 3), (16, 64, 256, 4, 3), (16, 128, 256, 4, 3), (32, 64, 128, 4, 3), (32, 64, 256, 4, 3),
+    (32, 128, 128, 4, 3), (32, 128, 256, 4, 3), (64, 128, 128, 4, 3), (64, 128, 256, 4, 3),
+    (64, 256, 256, 8, 3), (64, 256, 128, 4, 2), (64, 256, 128, 8, 2),
 )
 # fmt: on
 _MOST_SPLITS = 16
@@ -77,7 +78,8 @@ def _triton_configs(problem: LinearProblem, target: Target) -> Iterator[tuple[st
             max(2, min(each * target.compute_units // tiles, steps, _MOST_SPLITS)) for each in (1, 2, 3)
         }:
             yield "split_k", {**config, "splits": ceil_div(steps, ceil_div(steps, splits))}
-    for config in _fitting(_PACKED_TILES if quantizes else _UPCASTING_TILES, problem, packed=quantizes):
+    packed = _PACKED_TILES + (_BANDED_TILE,) * (problem.precision == "a8w4")
+    for config in _fitting(packed if quantizes else _UPCASTING_TILES, problem, packed=quantizes):
         yield "two_pass", config
 
 
@@ -92,6 +94,8 @@ def _fitting(tiles: _Tiles, problem: LinearProblem, packed: bool) -> Iterator[Co
         tallest = min(rows_bucket(problem.m), 256 if stages else 128 // row_weight(problem))
         if n > 128 and not (stages or precision_of(problem).quantizes or is_triton_3_6()):
             continue  # later Tritons spill as they upcast so many weights
+        if config["lds_stages"] == 2 and problem.m <= m <= 64:
+            continue  # weights that are read once come from HBM, and need two steps in flight
         if m <= tallest and not fault(config):
             yield config
 
