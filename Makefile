@@ -38,8 +38,10 @@ test-newest-triton test-vllm-triton: .venv/dev-installed .cache/aiter/fetched ll
 	PYTHONPATH=.cache/$(@:test-%=%) $(RUN) pytest -n $(JOBS) -m newest_triton tests/gfx950 tests/portable
 
 # MoE at its true size in the simulator: the board, the rows, and bugs that a smaller shape hides.
+# Also the contract on `combine_tokens`.
 test-true-size: .venv/dev-installed .cache/aiter/fetched llvm
-	$(RUN) pytest -n $(JOBS) --maxprocesses 4 --true-size -m true_size tests/leaderboard tests/routing $(PYTEST_ARGS)
+	$(RUN) pytest -n $(JOBS) --maxprocesses 4 --true-size -m true_size \
+	  tests/leaderboard tests/routing tests/contract $(PYTEST_ARGS)
 
 # Composable Kernel's MoE stages, and what hiprtc builds, in the simulator. A stage takes a minute to compile;
 # CK_STAGES names some, and by default all are built. ROCm's packages are unpacked into .cache/rocm.

@@ -43,19 +43,19 @@ gfx950:
   moe:
     - {m: [9, 16], n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: estimated,
        config: {block_m: 16, busy_block_m: 16, block_n: 128, block_k: 256, num_warps: 4, lds_stages: 3, non_temporal: true,
-                down_block_n: 128, down_block_k: 256, down_num_warps: 4, down_lds_stages: 1}}
+                combine_tokens: 64}}
     - {m: [65, 128], n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: estimated,
        config: {block_m: 16, busy_block_m: 16, block_n: 64, block_k: 256, num_warps: 2, lds_stages: 4, non_temporal: true,
-                down_block_n: 256, down_block_k: 256, down_num_warps: 4, down_lds_stages: 1}}
+                combine_tokens: 128}}
     - {m: [257, 512], n: 256, k: 7168, experts: 257, top_k: 9, route: two_stage, source: estimated,
-       config: {block_m: 32, busy_block_m: 32, block_n: 64, block_k: 512, num_warps: 4, lds_stages: 3, non_temporal: true,
-                down_block_n: 256, down_block_k: 256, down_num_warps: 4, down_lds_stages: 1}}
+       config: {block_m: 32, busy_block_m: 32, block_n: 64, block_k: 256, num_warps: 2, lds_stages: 4, non_temporal: true,
+                combine_tokens: 512}}
     - {m: [9, 16], n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: estimated,
        config: {block_m: 16, busy_block_m: 16, block_n: 64, block_k: 256, num_warps: 2, lds_stages: 3, non_temporal: true,
-                down_block_n: 256, down_block_k: 256, down_num_warps: 4, down_lds_stages: 1}}
+                combine_tokens: 64}}
     - {m: [65, 128], n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: estimated,
        config: {block_m: 32, busy_block_m: 64, block_n: 128, block_k: 256, num_warps: 4, lds_stages: 3, non_temporal: false,
-                down_block_n: 128, down_block_k: 256, down_num_warps: 2, down_lds_stages: 1}}
+                combine_tokens: 128}}
     - {m: [257, 512], n: 512, k: 7168, experts: 33, top_k: 9, route: two_stage, source: estimated,
        config: {block_m: 128, busy_block_m: 128, block_n: 256, block_k: 256, num_warps: 8, lds_stages: 3, non_temporal: false,
                 down_block_n: 128, down_block_k: 512, down_num_warps: 8, down_lds_stages: 1}}

@@ -31,9 +31,8 @@ class Runner:
     def __str__(self):
         form = self.form if self.place == "gpu" and self.name != "torch" else None
         layout = self.layout if self.form == "portable" else None
-        return "-".join(
-            part for part in (self.place, form, layout, self.name, "rows" * bool(self.config)) if part
-        )
+        kernel = self.config.get("down", "combining" * ("combine_tokens" in self.config))
+        return "-".join(part for part in (self.place, form, layout, self.name, kernel) if part)
 
     @property
     def device(self):
@@ -42,6 +41,12 @@ class Runner:
     @property
     def arch(self):
         return {"cpu": "cpu", "sim": "gfx950", "gpu": GPU_ARCH}[self.place]
+
+    @property
+    def marks(self):
+        """`make test` has no time for a third MoE runner in the simulator."""
+        late = self.place == "sim" and "combine_tokens" in self.config
+        return [MARKS["sim"], pytest.mark.true_size] if late else MARKS[self.place]
 
     @property
     def choice(self):
@@ -69,7 +74,12 @@ class Runner:
 
     def launch(self, op, *args, **options):
         """Passes the arguments as they are, and leaves the result on the device."""
-        return op(*args, **{"route": self.choice, **options})
+        try:
+            return op(*args, **{"route": self.choice, **options})
+        except ValueError as refusal:
+            if "cannot take this config" in str(refusal) and "combine_tokens" in str(refusal):
+                pytest.skip(str(refusal))
+            raise
 
     def call(self, op, *args, **options):
         return self.launch(op, *map(self.put, args), **{k: self.put(v) for k, v in options.items()}).cpu()
@@ -107,9 +117,8 @@ RUNNERS = {
     "linear": _runners(("direct", "split_k", "two_pass"), ("hip_asm",), ("blas",)),
     "moe": _runners(("two_stage",)),
 }
-RUNNERS["moe"].append(Runner("sim", "per_token"))
-if GPU_ARCH == "gfx950":
-    RUNNERS["moe"].append(Runner("gpu", "per_token"))
+for place in ("sim", "gpu") if GPU_ARCH == "gfx950" else ("sim",):
+    RUNNERS["moe"] += [Runner(place, "per_token"), Runner(place, "two_stage", config={"combine_tokens": 128})]
 if GPU_ARCH in (None, "sm_90"):
     RUNNERS["linear"].append(Runner("gpu", "one_pass"))
     # sm_90's second down kernel, which the rule takes only for many tokens.
@@ -147,6 +156,6 @@ def on_routes(
         cases = [(r, p) for r in runners for p in PRECISIONS if r.supports(op, "precision", p)]
     return pytest.mark.parametrize(
         ("route", "precision")[: 1 + precisions],
-        [pytest.param(*case, id="-".join(map(str, case)), marks=MARKS[case[0].place]) for case in cases],
+        [pytest.param(*case, id="-".join(map(str, case)), marks=case[0].marks) for case in cases],
         indirect=["route"],
     )

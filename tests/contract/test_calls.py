@@ -122,6 +122,8 @@ def test_a_new_m_compiles_nothing(calls, route):
         launch(M)
         if choices[M - 1].config.get("fused_sort"):
             launch(17)  # past 16 tokens the sort is a kernel of its own
+        if tokens := choices[M - 1].config.get("combine_tokens"):
+            launch(tokens + 1)  # and past these the combine
         with forbid_compiling():
             for m in [*range(1, 70), *range(70, 2049, 1 if route.place == "gpu" else 23), 2048]:
                 launch(m)

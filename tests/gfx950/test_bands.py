@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import fp4gemm
-from fp4gemm import Choice, LinearProblem
-from tests.gfx950.calls import check_in_simulator, compiled_launches, random_weight
+from fp4gemm import Choice, LinearProblem, MoeProblem
+from tests.contract.cases import Layer, assert_accurate, exact_moe
+from tests.gfx950.calls import check_in_simulator, compiled_launches, moe_operands, random_weight
 
 pytestmark = pytest.mark.sim
 RING = {"block_n": 256, "block_k": 128, "num_warps": 8, "lds_stages": 3, "waves_per_eu": 2}
@@ -55,3 +56,15 @@ def test_mfmas_stand_between_its_loads_and_nothing_spills(precision):
     )
     _, *in_loop = (len(list(run)) for kind, run in itertools.groupby(kinds) if kind == "buffer_load")
     assert max(in_loop) <= 2 and not gemm.resources.spills
+
+
+@pytest.mark.newest_triton
+@pytest.mark.parametrize(("precision", "tokens", "rows"), [("a8w4", 8192, 150), ("a16w4", 4096, 80)])
+def test_a_busy_expert_reads_gate_and_up_once_and_down_takes_it_in_halves(precision, tokens, rows):
+    choice = fp4gemm.resolve(MoeProblem(tokens, 512, 7168, 384, 6, precision, layout="aiter"), "gfx950")
+    layer = Layer(*moe_operands(torch.randperm(rows + 5)[:, None] // rows, 2, 128, 512))
+    with fp4gemm.sim.gfx950() as run:
+        y = fp4gemm.moe(*layer, precision=precision, route=choice)
+    assert_accurate(y, exact_moe(layer, precision=precision))
+    assert run.bytes_read(layer.gate_up.data) == layer.gate_up.data.nbytes
+    assert run.bytes_read(layer.down.data) == 3 * layer.down.data[0].nbytes

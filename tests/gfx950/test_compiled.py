@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fp4gemm
-from fp4gemm import Choice, LinearProblem, MoeProblem, Rounding, SwiGLU
+from fp4gemm import Choice, LinearProblem, MoeProblem, Rounding, SiTU, SwiGLU
 from fp4gemm.routing.table.checks import describe_sizes, route_of, row_problems
 from fp4gemm.routing.table.files import shipped_rows
 from fp4gemm.sim import LDS_LIMIT
@@ -48,6 +48,7 @@ GPT_OSS = MoeProblem(
 
 def check_launches(launches, route, precision):
     roles = ROLES[route][launches[0].name == "fp4gemm_moe_sort_gate_up" :]
+    roles = roles[:-1] if launches[-1].name == "fp4gemm_moe_down_combine" else roles
     for launch, (multiplies, quantises) in zip(launches, roles, strict=True):
         resources, code = launch.resources, launch.resources.instructions
         assert (resources.spills, resources.scratch_bytes) == (0, 0), launch.name
@@ -81,6 +82,9 @@ def test_a_row_fits_and_uses_the_fp4_instructions(row):
     [
         LinearProblem(8192, 4096, 512, "a16w4", layout="aiter"),
         MoeProblem(8192, 384, 7168, 384, 6, "a8w4", layout="aiter"),
+        MoeProblem(512, 1024, 7168, 256, 16, "a8w4", layout="aiter"),
+        MoeProblem(256, 384, 7168, 384, 6, "a8w4", layout="aiter"),
+        MoeProblem(4096, 512, 3584, 896, 16, "a16w4", layout="aiter", activation=SiTU(gate_limit=4.0)),
         MoeProblem(64, 384, 3584, 896, 16, layout="aiter"),
         LinearProblem(1, 2880, 2880, dtype=torch.float16, rounding=MOE_ROUNDING, bias=torch.float32),
         LinearProblem(64, 2112, 7168, layout="aiter"),

@@ -143,7 +143,8 @@ def test_moe_work_grows_no_faster_than_the_slots():
 
 def test_moe_scratch_grows_no_faster_than_the_slots():
     problem = MoeProblem(512, 256, 7168, 257, 9, layout="aiter", rounding=fp4gemm.Rounding(ties="away"))
-    choice, new_empty = fp4gemm.resolve(problem, "gfx950"), torch.Tensor.new_empty
+    storing_rows = Choice("two_stage", {"down_block_n": 256})
+    choice, new_empty = fp4gemm.resolve(problem, "gfx950", route=storing_rows), torch.Tensor.new_empty
 
     def scratch_bytes(tokens):
         sizes = []

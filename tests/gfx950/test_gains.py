@@ -52,7 +52,7 @@ def test_a_busy_down_gemm_multiplies_no_padding_where_i_is_384():
 
 @triton.jit
 def record_places(out, columns: tl.constexpr, order: tl.constexpr):
-    row, column = place_in_grid(columns, order)
+    row, column = place_in_grid(tl.program_id(0), columns, order)
     tl.store(out + tl.program_id(0), row * columns + column)
 
 

@@ -47,16 +47,16 @@ BUGS = {
         ("            cdna4.async_copy.wait_group(stages - 1)\n            _fetch", "            _fetch"),
     ),
     "an expert's id has 8 bits": (
-        "moe", [0], WRONG, ("tile = word.to(tl.int32) >> 16,", "tile = word.to(tl.int32) >> 16 & 255,"),
+        "moe", [0], WRONG, ("return low >> 16,", "return low >> 16 & 255,"),
     ),
     "the sum leaves out the ninth slot": (
-        "moe", [3], WRONG, ("tl.where(first + choice < top_k,", "tl.where(first + choice < min(top_k, 8),"),
+        "moe", [3], WRONG, ("gl.static_range(len(slots))", "gl.static_range(min(len(slots), 8))"),
     ),
     "only 256 of the intermediate get scales": (
         "moe", [3], WRONG, ("(blocks < inter // 32)", "(blocks < 8)"),
     ),
     "the sum stops at column 4096": (
-        "moe", [3], WRONG, ("ceil_div(n, COMBINED_AT_ONCE.value))]", "min(ceil_div(n, 512), 8))]"),
+        "moe", [3], WRONG, ("[(problem.k // 32,)]", "[(min(problem.k // 32, 128),)]"),
     ),
 }  # fmt: skip
 

@@ -19,5 +19,6 @@ MOE_OPTIONS = {
     "block_n": (64, 128, 256),  # gate and up rows together
     **{f"down_{option}": TILE_OPTIONS[option] for option in STAGE_OPTIONS},
     "fused_sort": (False, True),
+    "combine_tokens": (0, 64, 128, 256, 512),
     "fp32_partials": (False, True),
 }

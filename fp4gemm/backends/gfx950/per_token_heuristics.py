@@ -33,26 +33,30 @@ def suits_per_token(problem: MoeProblem, target: Target) -> bool:
     tokens = _tokens_bucket(problem)
     if tokens > _MOST_TOKENS or _rejects(_complete({}, problem, target), problem, target):
         return False
-    shared = problem.experts % 2 == 1 and problem.experts >= problem.top_k > 1  # as in 257 experts, top-9
-    experts, top_k = problem.experts - shared, problem.top_k - shared
+    experts = problem.experts * problem.sparsity  # on all the ranks
+    shared = experts % 2 == 1 and experts >= problem.top_k > 1  # as in 257 experts, top-9
+    experts, top_k = experts - shared, problem.top_k - shared
     distinct = shared + experts * (1 - max(1 - top_k / experts, 0) ** tokens)
     expert_bytes = (problem.activation.projections + 1) * problem.n * problem.k * 17 / 32
-    return (tokens * problem.top_k - distinct) * expert_bytes <= _SPARE_BYTES
+    return (tokens * problem.top_k - distinct) * expert_bytes <= _SPARE_BYTES * problem.sparsity
 
 
 def _complete(given: Config, problem: MoeProblem, target: Target) -> Config:
     """A workgroup that has a compute unit to itself keeps it busy alone. Otherwise small ones take turns."""
-    crowded = _tokens_bucket(problem) * problem.top_k * problem.n // 32 > target.compute_units
-    slices = given.get("slices", 2 if crowded else 4)
+    crowded = (
+        _tokens_bucket(problem) * problem.top_k * problem.n // 32 > target.compute_units * problem.sparsity
+    )
+    waves = 1 if precision_of(problem).quantizes else 2  # upcasting the weights is work for more of them
+    slices = given.get("slices", (2 if crowded else 4) // waves)
     # Several turns of 8 slots would spill scalar registers.
     turns = problem.top_k > (8 if crowded else 16)
     slots = given.get("down_slots", 4 if turns else 1 << (problem.top_k - 1).bit_length())
     return {
         "slices": slices,
-        "num_warps": slices,
-        "lds_stages": 3 if slices == 4 else 2,
+        "num_warps": min(slices * waves * waves, 8),
+        "lds_stages": 3 if slices == 4 or slices < waves else 2,
         "down_slots": slots,
-        "down_num_warps": min(slots, 8),
+        "down_num_warps": min(slots * waves, 8),
         "down_lds_stages": 2 if slots > 4 or turns else 3,
         "non_temporal": True,
         **given,

@@ -72,12 +72,17 @@ def moe_candidates(problem: MoeProblem, target: Target) -> Iterator[Config]:
         if light in MOE_OPTIONS["block_m"] and busy <= 2 * light:
             yield {"block_m": light, "busy_block_m": busy}
     yield from ({"fused_sort": fused} for fused in (False, True) if problem.m <= 16)
+    fewest = max(rows_bucket(problem.m), 64)
+    if fewest in MOE_OPTIONS["combine_tokens"]:
+        yield from ({"combine_tokens": tokens} for tokens in (0, fewest))
 
 
 def moe_variations(config: Config, problem: MoeProblem, target: Target) -> Iterator[Config]:
     """The two GEMMs do not affect each other, so the tuner's blend of good steps joins their gains."""
     tiles = min(problem.experts, slots := problem.m * problem.top_k) + slots // config["busy_block_m"]
     gemms = {"": (problem.activation.projections * problem.n, problem.k), "down_": (problem.k, problem.n)}
+    if problem.m <= config["combine_tokens"]:
+        del gemms["down_"]  # that kernel has no options
     for stage, (n, k) in gemms.items():
         stages = config[f"{stage}lds_stages"]
         changes = _with_warps(stage, config) + _steps(f"{stage}block_k", config)

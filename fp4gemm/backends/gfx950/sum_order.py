@@ -16,4 +16,4 @@ def moe_sum_order(problem: MoeProblem, target: Target) -> Config:
     """Each tile's results share one scale until they are added, so its width is fixed too."""
     loop = loop_sum_order(problem, target)
     down = {f"down_{option}": value for option, value in {**loop, "block_n": 128}.items()}
-    return {**loop, **down, "fused_sort": False, "fp32_partials": False}
+    return {**loop, **down, "fused_sort": False, "combine_tokens": 0, "fp32_partials": False}

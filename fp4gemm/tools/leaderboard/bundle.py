@@ -45,7 +45,10 @@ _FACTS = {
     ".rotates": False,
     ".shuffled_weights": True,
 }
-_FACTS_OF_OP: dict[str, dict[str, object]] = {"linear": {".pair_distance": 0}, "moe": {".formula": "SwiGLU"}}
+_FACTS_OF_OP: dict[str, dict[str, object]] = {
+    "linear": {".pair_distance": 0},
+    "moe": {".formula": "SwiGLU", "padded": False},
+}
 _FACTS_WITHOUT_PER_TOKEN = {".slices": 1, ".gathered": False}
 _HIP_MACROS = {"__AMDGCN__": True, "__gfx950__": True, "ROTATES": False}
 # For each op: the sizes that key a row, and a route that takes any shape without aiter.

@@ -72,7 +72,8 @@ def multiply_in_bands(
                         operands[0][0].index(at), operands[1][0].index(scales_at), step + 1, loop
                     )
                     coming = _read_band(operands, 0, (at, scales_at), step + 1, dtype, loop)
-                _wait_for(parts[len(parts) - 1])
+                # If this wait were inside the branch, the compiler would repeat it after.
+                finish(parts[len(parts) - 1])
                 if band * rows < count:
                     total = add_product(total, parts, held, loop)
                 if band < bands - 1:
@@ -124,12 +125,10 @@ def _read_band(
 
 
 @gluon.jit
-def _wait_for(tile: gl.tensor) -> None:
-    """A use that emits nothing. If the wait were inside a branch, the compiler would repeat it after."""
-    if tile.dtype == gl.uint8:
-        gl.inline_asm_elementwise("", "=v,v", (tile.to(gl.uint32),), gl.uint32, False, 1)
-    else:
-        gl.inline_asm_elementwise("", "=v,v", (tile,), tile.dtype, False, 2)
+def finish(tile: gl.tensor) -> None:
+    """Emits nothing. But the tile must be ready here, and no access to memory moves across."""
+    words = tile.to(gl.uint32) if tile.dtype == gl.uint8 else tile
+    gl.inline_asm_elementwise("", "=v,v", (words,), words.dtype, False, 32 // words.dtype.primitive_bitwidth)
 
 
 @gluon.jit

@@ -9,16 +9,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fp4gemm.backends.common.moe_sort import experts_of
-from fp4gemm.backends.gfx950.kernels.moe_gemms import gate_up_tile, note_tile
-
-
-@gluon.jit
-def _count_ones(bits: gl.tensor) -> gl.tensor:
-    """Of the low 16. They are summed in pairs, then fours, then bytes."""
-    bits -= bits >> 1 & 0x5555
-    bits = (bits & 0x3333) + (bits >> 2 & 0x3333)
-    bits = bits + (bits >> 4) & 0x0F0F
-    return bits + (bits >> 8) & 31
+from fp4gemm.backends.gfx950.kernels.moe_gemms import gate_up_tile, note_pieces, tile_word
+from fp4gemm.backends.gfx950.kernels.moe_sort_quantize import count_ones
 
 
 @gluon.jit(do_not_specialize=["map_size", "slot_count"], do_not_specialize_on_alignment=["ids", "expert_map"])
@@ -28,7 +20,7 @@ def fp4gemm_moe_sort_gate_up(
     slot_count: gl.int32,
     row_of_slot: gl.tensor,
     w: gl.tuple,
-    tiles: gl.tensor,
+    tiles: gl.tuple,
     bias: gl.tensor,
     hidden: gl.tuple,
     expert_map: gl.tensor,
@@ -49,12 +41,15 @@ def fp4gemm_moe_sort_gate_up(
     named = experts_of((ids, expert_map, map_size), slots, slot_count, experts)
     routed = gl.max((named == expert).to(gl.int32), 1)
     token_bits, first_row = gl.sum(routed << tokens), gl.sum(gl.sum((named < expert).to(gl.int32), 1))
-    count, places = _count_ones(token_bits), _count_ones(token_bits & (1 << tokens) - 1)
+    count, places = count_ones(token_bits), count_ones(token_bits & (1 << tokens) - 1)
+    tile = expert, first_row, count
     if column_tile == 0:
         # The first expert's program also marks the slots that add nothing.
         own = (slots < slot_count) & (named % experts == expert)
         gl.store(row_of_slot + slots, gl.where(named < experts, first_row + places[:, None], -1), own)
-    tile = expert, first_row, count
+        gl.store(tiles[0] + expert, tile_word(tile))
+        if len(tiles) == 2:
+            note_pieces(tiles, expert, tile, loop.block_m)
     if count > 0:
         token_digits = gl.sum((routed * tokens).to(gl.int64) << 4 * places)
         gate_up_tile(
@@ -70,4 +65,3 @@ def fp4gemm_moe_sort_gate_up(
             activation,
             x.dtype.element_ty,
         )
-    note_tile(tiles + expert, tile, column_tile)

@@ -7,6 +7,7 @@ programs take neighbouring weights, so a busy expert's work spreads over every d
 
 import triton
 import triton.language as tl
+from triton.experimental.gluon import language as gl
 
 from fp4gemm.backends.common.moe_activation import activate
 from fp4gemm.backends.common.moe_sort import find_tile
@@ -17,16 +18,17 @@ from fp4gemm.backends.gfx950.kernels.loads import scale_offsets
 from fp4gemm.backends.gfx950.kernels.ring import parked_in_slabs, run_layout
 
 COMBINED_AT_ONCE = tl.constexpr(512)
+PIECE_ROWS = tl.constexpr(16)  # a fused combine's tile
 
 
 @triton.jit
-def place_in_grid(column_tiles: tl.constexpr, order: tl.constexpr) -> tl.tuple:
-    """This program's tile of rows and of columns. Programs are dealt to the 8 dies in turn.
+def place_in_grid(program: tl.tensor, column_tiles: tl.constexpr, order: tl.constexpr) -> tl.tuple:
+    """A program's tile of rows and of columns. Programs are dealt to the 8 dies in turn.
 
     A die takes `run` neighbouring tiles of rows at once, so that those of one expert share weights in its L2.
     With `whole_rows` it takes all their columns in a row, so that no other die fetches those rows of x.
     """
-    program = tl.program_id(0).to(tl.uint32)
+    program = program.to(tl.uint32)
     run: tl.constexpr = order.run
     turn, die = program // (8 * run), program % 8
     if order.whole_rows:
@@ -113,7 +115,7 @@ def fp4gemm_moe_gate_up(
     x: tl.tuple,
     first_rows: tl.tensor,
     token_of_row: tl.tensor,
-    tiles: tl.tensor,
+    tiles: tl.tuple,
     w: tl.tuple,
     bias: tl.tensor,
     hidden: tl.tuple,
@@ -125,22 +127,65 @@ def fp4gemm_moe_gate_up(
     activation: tl.constexpr,
     dtype: tl.constexpr,
 ) -> None:
-    """Half of a tile's weight rows are gate rows, and half their up rows. It lists the tiles for down."""
+    """Half of a tile's weight rows are gate rows, and half their up rows. It lists the work for down."""
     column_tiles: tl.constexpr = (inter + light.pair_distance + light.block_n - 1) // light.block_n
-    index, column_tile = place_in_grid(column_tiles, order)
+    program = tl.program_id(0)
+    if len(tiles) == 2:
+        # One more program for each tile, so that no GEMM waits for the listing.
+        listers = tl.num_programs(0) // (column_tiles + 1)
+        if program < listers:
+            _list_pieces(tiles, first_rows, program, experts, busy.block_m)
+            return
+        program -= listers
+    index, column_tile = place_in_grid(program, column_tiles, order)
     tile = find_tile(first_rows, index, experts, busy.block_m, busy.lds_stages > 0)
     if busy.block_m > light.block_m and tile[2] > light.block_m:
         gate_up_tile(x, token_of_row, w, bias, hidden, tile, column_tile, inter, busy, activation, dtype)
     elif tile[2] > 0:
         gate_up_tile(x, token_of_row, w, bias, hidden, tile, column_tile, inter, light, activation, dtype)
-    note_tile(tiles + index, tile, column_tile)
+    if len(tiles) == 1 and column_tile == 0:
+        tl.store(tiles[0] + index, tile_word(tile))
 
 
 @triton.jit
-def note_tile(entry: tl.tensor, tile: tl.tuple, column_tile: tl.tensor) -> None:
-    """As one word, since down would pay a round trip for each part."""
-    if column_tile == 0:
-        tl.store(entry, tile[1].to(tl.int64) << 32 | tile[0] << 16 | tile[2])
+def tile_word(tile: tl.tuple) -> tl.tensor:
+    """One word, since down would pay a round trip for each part."""
+    return tile[1].to(tl.int64) << 32 | tile[0] << 16 | tile[2]
+
+
+@triton.jit
+def _list_pieces(
+    lists: tl.tuple,
+    first_rows: tl.tensor,
+    index: tl.tensor,
+    experts: tl.constexpr,
+    tile_rows: tl.constexpr,
+) -> None:
+    """For a fused combine, with no gaps between them. Each tile also empties its share of the list's end."""
+    tile = find_tile(first_rows, index, experts, tile_rows, True)
+    size: tl.constexpr = triton.next_power_of_2(max(experts, 64))
+    others = gl.arange(0, size, gl.BlockedLayout([min(size // 64, 8)], [64], [gl.num_warps()], [0]))
+    starts = tl.load(first_rows + tl.minimum(others, experts))
+    stops = tl.load(first_rows + tl.minimum(others + 1, experts))
+    before = tl.sum(tl.cdiv(tl.maximum(tl.minimum(stops, tile[1]) - starts, 0), PIECE_ROWS))
+    note_pieces(lists, before, tile, tile_rows)
+    share: tl.constexpr = tile_rows // PIECE_ROWS
+    spare = index * share + gl.arange(0, share, gl.BlockedLayout([1], [64], [gl.num_warps()], [0]))
+    tl.store(lists[0] + spare, 0, spare >= tl.sum(tl.cdiv(stops - starts, PIECE_ROWS)))
+
+
+@triton.jit
+def note_pieces(lists: tl.tuple, first_piece: tl.tensor, tile: tl.tuple, tile_rows: tl.constexpr) -> None:
+    expert, first_row, count = tile
+    rows = gl.arange(0, tile_rows, gl.BlockedLayout([1], [64], [gl.num_warps()], [0]))
+    words = tile_word((expert, first_row + rows, count - rows))
+    tl.store(lists[0] + first_piece + rows // PIECE_ROWS, words, (rows < count) & (rows % PIECE_ROWS == 0))
+    tl.store(lists[1] + first_row + rows, first_piece * PIECE_ROWS + rows, rows < count)
+
+
+@triton.jit
+def tile_of_word(low: tl.tensor, high: tl.tensor) -> tl.tuple:
+    return low >> 16, high, low & 0xFFFF
 
 
 @triton.jit
@@ -185,15 +230,22 @@ def fp4gemm_moe_down(
     bias: tl.tensor,
     results: tl.tuple,
     n: tl.constexpr,
+    parts: tl.constexpr,
     order: tl.constexpr,
     light: tl.constexpr,
     busy: tl.constexpr,
 ) -> None:
-    """`results` is (fp32 rows,), or fp16 rows and a power-of-two scale for each tile of each."""
+    """`results` is (fp32 rows,), or fp16 rows and a power-of-two scale for each tile of each.
+
+    Each of gate/up's tiles is cut into `parts`.
+    """
     column_tiles: tl.constexpr = (n + light.block_n - 1) // light.block_n
-    index, column_tile = place_in_grid(column_tiles, order)
-    word = tl.load(tiles + index)
-    tile = word.to(tl.int32) >> 16, (word >> 32).to(tl.int32), word.to(tl.int32) & 0xFFFF
+    index, column_tile = place_in_grid(tl.program_id(0), column_tiles, order)
+    word = tl.load(tiles + index // parts)
+    tile = tile_of_word(word.to(tl.int32), (word >> 32).to(tl.int32))
+    if parts > 1:
+        skipped = index % parts * busy.block_m
+        tile = tile[0], tile[1] + skipped, tl.minimum(tile[2] - skipped, busy.block_m)
     if busy.block_m > light.block_m and tile[2] > light.block_m:
         _down_tile(hidden, w, bias, results, tile, column_tile, n, busy)
     elif tile[2] > 0:
@@ -237,9 +289,12 @@ def fp4gemm_moe_combine(
     n: tl.constexpr,
     scaled_run: tl.constexpr,
     top_k: tl.constexpr,
+    padded: tl.constexpr,
 ) -> None:
     """One program weights and sums a run of one token's results: in fp32, in the order of its slots."""
     token = tl.program_id(0).to(tl.int64)
+    if padded and tl.load(row_of_slot + token) < 0:
+        return
     columns = tl.program_id(1) * COMBINED_AT_ONCE + tl.arange(0, COMBINED_AT_ONCE)
     total = tl.zeros((COMBINED_AT_ONCE,), tl.float32)
     at_once: tl.constexpr = triton.cdiv(top_k, triton.cdiv(top_k, 12))

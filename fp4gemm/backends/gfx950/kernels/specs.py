@@ -56,6 +56,11 @@ def in_bands(block_m: int, x_bits: int, config: Mapping[str, Any]) -> bool:
     return shape == (256, 128, 8, 3) and block_m * x_bits == 2048
 
 
+def down_block_m(problem: MoeProblem, busy_block_m: int, gate_up: Mapping[str, Any]) -> int:
+    """Over down's shorter K, a tile as tall as a banded one would leave its compute unit often idle."""
+    return busy_block_m // (1 + in_bands(busy_block_m, precision_of(problem).activation_bits, gate_up))
+
+
 def busy_block_k(problem: Problem, block_k: int, lds_stages: int) -> int:
     """A busy MoE tile has less room for its steps than a light one."""
     return min(block_k, 256 if lds_stages or precision_of(problem).quantizes else 128)
