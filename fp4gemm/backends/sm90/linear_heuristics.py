@@ -49,7 +49,8 @@ def linear_rule(problem: LinearProblem, target: Target) -> Sequence[str]:
     unfused = ("one_pass", "two_pass") if in_place else ("two_pass",)
     if problem.m > _MOST_RANKED_TOKENS:
         return (*unfused, "direct")
-    us = {name: _pick(_bucketed(problem), target, ROLES[name], ())[0] for name in (*unfused, "split_k")}
+    names = *unfused, "split_k"
+    us = {name: _pick(_bucketed(problem), target, ROLES[name], ())[0] for name in names}  # type: ignore[arg-type]
     return (*sorted(us, key=us.__getitem__), "direct")
 
 
