@@ -34,7 +34,7 @@ def main():
             print(f"{shape_label(problem)}: {' and '.join(map(str, stages))} are not both built")
             continue
         theirs = ck_stages_us(problem, Choice("aiter_ck", config))
-        ours = [kernel.us for kernel in fp4gemm.estimate(problem).kernels[-3:]]
+        ours = [each.us for each in fp4gemm.estimate(problem).kernels if not each.name.endswith("_quantize")]
         totals.append((sum(theirs), sum(ours)))
         sums = (f"{' + '.join(f'{us:.1f}' for us in side)} = {sum(side):.1f}" for side in (theirs, ours))
         print("{}: {}, {}: CK {}, two_stage {}".format(shape_label(problem), *stages, *sums), flush=True)
