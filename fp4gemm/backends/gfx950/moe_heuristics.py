@@ -123,7 +123,8 @@ def _complete_stage(stage: str, given: Config, problem: MoeProblem, tiles_a_unit
     wide &= problem.precision != "a4w4" or problem.load >= 96 or bool(stage)
     # The last workgroups leave HBM partly idle. Many narrow tiles with short rings make that brief.
     many = tiles_a_unit * ceil_div(n, 128) >= 2
-    small = many and quantizes and given["busy_block_m"] <= 32 and not (short_k or given["fused_sort"])
+    crowded = many and not given["fused_sort"]
+    small = crowded and quantizes and given["busy_block_m"] <= 32 and not short_k
     width = 256 if wide else 128 if tall or (many and (stage or not small)) else 64
     config = dict(given)
     block_n = config.setdefault(stage + "block_n", width)
@@ -133,7 +134,7 @@ def _complete_stage(stage: str, given: Config, problem: MoeProblem, tiles_a_unit
     short_steps = short_k and (bool(stage and k % 256) or (tall and not quantizes))
     # A workgroup that has its compute unit to itself needs long steps to keep as much in flight.
     alone = tiles_a_unit * ceil_div(n, block_n) <= 1 and not (short_k or given["fused_sort"])
-    loops = [(128, 3)] * (not stage and (x_bits == 2048 if tall else many and not quantizes))
+    loops = [(128, 3)] * (not stage and (x_bits == 2048 if tall else crowded and not quantizes))
     loops += [(512, 3)] * alone + [(128, 2)] * (wide and (short_k or (k <= 1024 and x_bits == 1024)))
     loops += [(128, 0)] * short_steps
     shallow = small or (tall and many and not wide)
