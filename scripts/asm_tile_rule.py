@@ -18,7 +18,6 @@ from fp4gemm.backends.gfx950.routes import GFX950
 from fp4gemm.backends.registry import named_target
 from fp4gemm.backends.route import rule_size
 from fp4gemm.problem import LinearProblem
-from fp4gemm.routing.router import decide
 from fp4gemm.tools.estimate.calls import ARCH
 from scripts.clock.aiter_source import TIMED_COMMIT, extracted
 from scripts.clock.published import SEALED_FOLD, family_folds, read_timings
@@ -26,6 +25,7 @@ from scripts.clock.published import SEALED_FOLD, family_folds, read_timings
 Winners = Mapping[LinearProblem, str]  # the tuned tile of each shape
 
 _TARGET = named_target(ARCH)
+_FEW_ROWS = 64  # a fixed bound, so that a refit of the routes' cost model changes no score
 _TRIED = [AsmCosts(*pair) for pair in itertools.product((1, 1.25, 1.5), (1, 1.05, 1.1, 1.2))]
 
 
@@ -34,7 +34,7 @@ def report(
         Path | None, typer.Option(help="A clone of ROCm/aiter, to score the families that only it has.")
     ] = None,
 ) -> None:
-    """Print how often the rule names aiter's tile, for the shapes that take hip_asm."""
+    """Print how often the rule names aiter's tile, for the shapes of over 64 rows."""
     development, sealed = published_winners()
     groups = {"development": development, "sealed": sealed}
     if aiter:
@@ -55,7 +55,7 @@ def report(
 
 def published_winners() -> tuple[Winners, Winners]:
     """Those of the development families, and those of the sealed ones."""
-    winners = _taking_hip_asm(read_timings("asm_gemm.csv"))
+    winners = _with_many_rows(read_timings("asm_gemm.csv"))
     folds = family_folds()
     sealed = {
         problem: tile for problem, tile in winners.items() if folds[problem.n, problem.k] == SEALED_FOLD
@@ -93,17 +93,15 @@ def _outside_winners(clone: Path) -> Winners:
                 kernel = re.search(r"_BpreShuffle_(\d+x\d+)", row["kernelName"])
                 if kernel and (int(row["N"]), int(row["K"])) not in known:
                     rows.append({"m": row["M"], "n": row["N"], "k": row["K"], "tile": kernel[1]})
-    return _taking_hip_asm(rows)
+    return _with_many_rows(rows)
 
 
-def _taking_hip_asm(rows: list[dict[str, str]]) -> Winners:
+def _with_many_rows(rows: list[dict[str, str]]) -> Winners:
     winners = {
         LinearProblem(int(row["m"]), int(row["n"]), int(row["k"]), layout=GFX950.layout.name): row["tile"]
         for row in rows
     }
-    return {
-        problem: tile for problem, tile in winners.items() if decide(problem, _TARGET, ()).route is HIP_ASM
-    }
+    return {p: tile for p, tile in winners.items() if p.m > _FEW_ROWS and not HIP_ASM.declines(p, _TARGET)}
 
 
 def _share(count: int, total: int) -> str:

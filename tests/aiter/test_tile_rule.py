@@ -30,7 +30,7 @@ def test_the_rule_names_aiters_tile_for_four_shapes_in_five(winners):
 
 
 def test_the_tile_that_is_scored_is_the_one_that_the_router_takes(winners):
-    routed = {problem: decide(problem, named_target("gfx950"), ()).config["tile"] for problem in winners[0]}
+    routed = {p: decide(p, named_target("gfx950"), (), "hip_asm").config["tile"] for p in winners[0]}
     assert tile_rule.count_hits(routed) == len(routed)
 
 
