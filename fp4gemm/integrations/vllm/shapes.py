@@ -1,7 +1,5 @@
 """From a model's config to the calls that the plugin would make on each rank. No weight is read."""
 
-import json
-import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -10,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp4gemm.integrations.transformers.checkpoints.configs import read_config
+from fp4gemm.integrations.transformers.checkpoints.configs import parse_config
 from fp4gemm.integrations.transformers.checkpoints.folders import CONFIG, locate, read_json
 from fp4gemm.integrations.transformers.checkpoints.rotations import Names, targeted
 from fp4gemm.integrations.transformers.checkpoints.schemes import ROUNDING_KEY, Json, Setting, read_scheme
@@ -70,12 +68,7 @@ def _read(source: str) -> tuple[Any, dict[str, Any]]:
         entries |= entries.pop("text_config") | {"model_type": "kimi_linear"}
     if entries.get("model_type") == "deepseek_v4":
         entries.setdefault("expert_dtype", "fp4")  # as vLLM does
-    with tempfile.TemporaryDirectory() as folder:
-        (copy := Path(folder, CONFIG)).write_text(json.dumps(entries))
-        try:
-            config, quantization = read_config(Path(folder))
-        except ValueError as error:
-            raise ValueError(str(error).replace(str(copy), str(path))) from None
+    config, quantization = parse_config(entries, path)
     if is_kimi_k3:
         config.model_type = "kimi_k3"
     return config, quantization

@@ -15,17 +15,21 @@ from fp4gemm.integrations.transformers.checkpoints.folders import CONFIG, read_j
 
 def read_config(folder: Path) -> tuple[Any, dict[str, Any]]:
     """The model's config, and apart from it the `quantization_config`, which is empty for a float model."""
-    entries = read_json(folder / CONFIG)
+    return parse_config(read_json(folder / CONFIG), folder / CONFIG)
+
+
+def parse_config(entries: dict[str, Any], path: Path) -> tuple[Any, dict[str, Any]]:
+    """The same from a file's entries, which it changes. Errors name the `path`."""
     if "model_type" not in entries:
         raise ValueError(
-            f"{folder / CONFIG} has no model_type, so it is not in transformers' layout. "
+            f"{path} has no model_type, so it is not in transformers' layout. "
             "For GPT-OSS, give the repository's top folder and not original/"
         )
     if entries["model_type"] not in transformers.CONFIG_MAPPING:
         # A type that comes with its own code, such as Kimi-K2's, may name an architecture that is built in.
         if (built_in := _named_class(entries.get("architectures"))) is None:
             raise ValueError(
-                f"the model_type of {folder / CONFIG} is {entries['model_type']!r}, which transformers "
+                f"the model_type of {path} is {entries['model_type']!r}, which transformers "
                 f"{transformers.__version__} lacks; no code from a checkpoint is run"
             )
         entries["model_type"] = built_in.config_class.model_type
@@ -36,9 +40,7 @@ def read_config(folder: Path) -> tuple[Any, dict[str, Any]]:
     outer, inner = (each.pop("quantization_config", None) for each in (entries, text))
     quantization = outer or inner or {}
     if not isinstance(quantization, dict):
-        raise ValueError(
-            f"the quantization_config of {folder / CONFIG} is {quantization!r}; it must be a mapping"
-        )
+        raise ValueError(f"the quantization_config of {path} is {quantization!r}; it must be a mapping")
     if quantization and "expert_dtype" in entries:
         quantization.setdefault("expert_dtype", entries["expert_dtype"])
     # Release 0.1 put its guard here, where `config.save_pretrained` would drop it.
@@ -49,9 +51,7 @@ def read_config(folder: Path) -> tuple[Any, dict[str, Any]]:
         try:
             return transformers.AutoConfig.from_pretrained(clean, trust_remote_code=False), quantization
         except Exception as error:  # each config class checks its fields with errors of its own
-            raise ValueError(
-                f"transformers refuses {folder / CONFIG}: {' '.join(str(error).split())}"
-            ) from error
+            raise ValueError(f"transformers refuses {path}: {' '.join(str(error).split())}") from error
 
 
 def model_class(config: Any) -> Any:
