@@ -8,6 +8,7 @@ import torch
 
 # Files saved by the first release name SwiGLU as a member of this module.
 from fp4gemm.activation import PLAIN_SWIGLU, Activation, SwiGLU
+from fp4gemm.format.layouts import ceil_div
 from fp4gemm.format.rounding import DEFAULT_ROUNDING, Rounding
 from fp4gemm.format.tensor import MXFP4Tensor
 from fp4gemm.precision import PRECISIONS, Precision
@@ -63,6 +64,11 @@ class MoeProblem:
     sparsity: int = 1
     # Each token has one slot. One with no expert is padding, whose row of the output need not be written.
     padded: bool = False
+
+    @property
+    def expected_slots(self) -> int:
+        """Those that name an expert of this bank. Under expert parallelism most name another rank's."""
+        return ceil_div(self.m * self.top_k, self.sparsity)
 
     @property
     def load(self) -> float:

@@ -13,7 +13,6 @@ from fp4gemm.backends.gfx950.kernels.specs import FUSED_SORT_TOKENS, busy_block_
 from fp4gemm.backends.gfx950.search import moe_candidates, moe_variations
 from fp4gemm.backends.gfx950.tiles import (
     TRITON_SUPPORTS,
-    expected_slots,
     leanest_block_k,
     row_weight,
     rows_bucket,
@@ -43,7 +42,7 @@ def _two_stage_limits(problem: MoeProblem, target: Target) -> str | None:
 
 def _complete_two_stage(given: Config, problem: MoeProblem, target: Target) -> Config:
     """A tile holds an average expert with room to spare. A shared expert just takes more tiles."""
-    tokens, slots = rows_bucket(problem.m), expected_slots(problem)
+    tokens, slots = rows_bucket(problem.m), problem.expected_slots
     fitting = min(rows_bucket(ceil_div(3 * slots, 2 * problem.experts)), tokens, _tallest(problem, target))
     busy = given.get("busy_block_m", max(fitting, given.get("block_m", 16)))
     # Experts that outgrow the tallest tile gain nothing by a light one, which would read their weights again.

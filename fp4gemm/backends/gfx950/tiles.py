@@ -8,7 +8,7 @@ from fp4gemm.backends.gfx950.kernels.specs import waves_down
 from fp4gemm.backends.route import Config
 from fp4gemm.format.layouts import ceil_div
 from fp4gemm.format.rotation import ROTATIONS
-from fp4gemm.problem import ANY_DTYPE_AND_ROUNDING, CHUNK_TOKENS, MoeProblem, Problem, precision_of
+from fp4gemm.problem import ANY_DTYPE_AND_ROUNDING, CHUNK_TOKENS, Problem, precision_of
 from fp4gemm.target import triton_version
 
 TRITON_SUPPORTS = {
@@ -24,11 +24,6 @@ GFX950_LDS_BYTES = 160 * 1024
 def rows_bucket(rows: int) -> int:
     """The next power of two from 16. A rule that sees M through this alone needs few kernels."""
     return max(16, 1 << (rows - 1).bit_length())
-
-
-def expected_slots(problem: MoeProblem) -> int:
-    """Those that name an expert of this bank. Under expert parallelism most name another rank's."""
-    return ceil_div(problem.m * problem.top_k, problem.sparsity)
 
 
 def row_weight(problem: Problem) -> int:

@@ -35,7 +35,7 @@ _MEMORY_PACE = 1500
 _FREE_PADDING_TOKENS = 512
 # Up to here, two_pass's copy of unquantised x costs no more than one_pass's slower decoding.
 _MOST_COPIED_TOKENS = 64
-# Beyond this, split_k never wins, nor two_pass over one_pass.
+# Beyond this, split_k never wins, and one_pass's tiles hold enough tokens to hide its decoding.
 _MOST_RANKED_TOKENS = 512
 # Narrow tiles are another kernel, which takes twice as long to compile.
 _NARROW_PAYS_UNDER = 0.95

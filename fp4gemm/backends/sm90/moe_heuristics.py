@@ -83,7 +83,7 @@ def _blocks(given: Config, problem: MoeProblem, target: Target) -> Config:
 
     # Decoding to 16 bits takes as long as the loads do, so it wants every SM, and to run a step ahead.
     decodes_slowly = not (precision_of(problem).quantizes and given.get("fp8", True))
-    active = min(problem.experts, ceil_div(problem.m * problem.top_k, problem.sparsity))
+    active = min(problem.experts, problem.expected_slots)
 
     def gemm_config(gemm: str, blocks: Iterable[Config]) -> Config:
         k, pipeline = (problem.k, gate_up_pipeline) if gemm == "up" else (problem.n, down_pipeline)
